@@ -1,0 +1,8 @@
+"""Predict a cell's response under perturbations that the model has never seen."""
+
+from importlib.metadata import version
+
+from sc_cirrl import datasets, get, pl, sim, tl
+
+__all__ = ["datasets", "get", "pl", "sim", "tl"]
+__version__ = version("sc-cirrl")

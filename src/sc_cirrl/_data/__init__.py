@@ -1,0 +1,1 @@
+"""From an AnnData to arrays: labels, response, predictors, normalisation and row blocks."""

@@ -1,0 +1,141 @@
+"""One iterator over row blocks, for every kind of storage."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any, TypeVar
+
+import h5py
+import numpy as np
+import pandas as pd
+from anndata.abc import CSCDataset, CSRDataset
+from scipy import sparse
+from tqdm.auto import tqdm
+
+from sc_cirrl._cluster import run_tasks
+from sc_cirrl._memory import require_memory
+from sc_cirrl._messages import is_verbose
+
+Block = np.ndarray | sparse.csr_array
+Result = TypeVar("Result")
+
+_BLOCK_VALUES = 2**24
+_BLOCK_ROWS = 2**14
+_CACHE_BYTES = 6e8
+
+
+def dense(block: Block) -> np.ndarray:
+    return block if isinstance(block, np.ndarray) else block.toarray()
+
+
+def stored_values(block: Block) -> np.ndarray:
+    return block if isinstance(block, np.ndarray) else block.data
+
+
+def take_columns(block: Block, columns: np.ndarray) -> Block:
+    """A copy of some columns, in row-major order whatever the storage, so that sums round alike."""
+    return block.take(columns, axis=1) if isinstance(block, np.ndarray) else block[:, columns]
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """A cells × features array in memory, in an HDF5 or zarr file, or in dask."""
+
+    array: Any
+    #: The dask scheduler for reads; tasks that already run on a worker must not call the cluster again.
+    scheduler: str | None = None
+    #: If set, `array` holds only these cells.
+    cached_rows: np.ndarray | None = None
+
+    @classmethod
+    def of(cls, array: Any, name: str) -> "Matrix":
+        if array is None:
+            raise ValueError(f"{name} is empty. Name the matrix to use with `layer=` or `obsm=`.")
+        if isinstance(array, CSCDataset):
+            what = f"{name} is stored by column (CSC), so it must be loaded whole, which"
+            require_memory(24 * array.group["data"].shape[0], what, "Save it as CSR.")
+            array = array.to_memory()
+        if isinstance(array, pd.DataFrame):
+            array = array.to_numpy()
+        if len(array.shape) != 2 or np.dtype(array.dtype).kind not in "biuf":
+            raise ValueError(f"{name} must be a matrix of numbers, not {array.dtype} of shape {array.shape}.")
+        return cls(array.tocsr() if sparse.issparse(array) else array)
+
+    @property
+    def n_columns(self) -> int:
+        return self.array.shape[1]
+
+    @property
+    def in_memory(self) -> bool:
+        return isinstance(self.array, np.ndarray) or sparse.issparse(self.array)
+
+    def portable(self) -> "Matrix":
+        """The same matrix in a form that can be sent to a worker: an open file becomes a path that it opens."""
+        from anndata.experimental import read_elem_lazy
+
+        array = self.array
+        if isinstance(array, CSRDataset | h5py.Dataset):
+            element = array.group if isinstance(array, CSRDataset) else array
+            array = read_elem_lazy(element, chunks=(self._block_rows(), self.n_columns))
+        return Matrix(array, "synchronous", self.cached_rows)
+
+    def map(
+        self, function: Callable[[pd.DataFrame, Block], Result], cells: pd.DataFrame, client: Any = None
+    ) -> Iterator[Result]:
+        """Yield `function(some cells, their float32 block)` until `cells`, indexed by sorted position, is used up."""
+        matrix = self if client is None else self.portable()
+        rows = cells.index.to_numpy()
+        positions = rows if self.cached_rows is None else np.searchsorted(self.cached_rows, rows)
+        edges = [*np.flatnonzero(np.diff(positions // self._block_rows(), prepend=-1)), len(rows)]
+        tasks = (
+            (function, cells.iloc[a:b], *matrix._cut(positions[a:b]), matrix.scheduler) for a, b in pairwise(edges)
+        )
+        results = run_tasks(_apply, tasks, client)
+        return iter(tqdm(results, "reading", len(edges) - 1, leave=False, delay=1, disable=not is_verbose()))
+
+    def cache(self, cells: pd.DataFrame, client: Any = None) -> "Matrix":
+        """Hold `cells` in memory if they are on disk and small enough, to spare further passes over the file."""
+        if self.in_memory:
+            return self
+        blocks, n_bytes, n_rows = [], 0, 0
+        for block in self.map(lambda _, block: block, cells, client):
+            blocks.append(block)
+            n_bytes += block.nbytes if isinstance(block, np.ndarray) else block.data.nbytes + block.indices.nbytes
+            n_rows += block.shape[0]
+            if n_bytes > _CACHE_BYTES or (n_rows > 1000 and n_bytes / n_rows * len(cells) > _CACHE_BYTES):
+                return self
+        stack = np.vstack if isinstance(blocks[0], np.ndarray) else sparse.vstack
+        return Matrix(stack(blocks), cached_rows=cells.index.to_numpy())
+
+    def _block_rows(self) -> int:
+        n_rows = int(np.clip(_BLOCK_VALUES // max(1, self.n_columns), 1, _BLOCK_ROWS))
+        # Blocks end where the storage's own chunks do, so that no chunk is decoded twice.
+        chunks = getattr(self.array, "chunksize", None) or getattr(self.array, "chunks", None)
+        if chunks and chunks[0] <= 8 * n_rows:
+            return max(1, n_rows // chunks[0]) * chunks[0]
+        return n_rows
+
+    def _cut(self, positions: np.ndarray) -> tuple[Any, np.ndarray | None]:
+        """The piece of the array to read, and the rows of it that are wanted."""
+        start, stop = int(positions[0]), int(positions[-1]) + 1
+        if stop - start == len(positions):
+            return self.array[start:stop], None
+        is_flat_file = isinstance(self.array, h5py.Dataset) and self.array.chunks is None
+        if self.in_memory or (is_flat_file and 4 * len(positions) < stop - start):
+            return self.array[positions], None
+        return self.array[start:stop], positions - start
+
+
+def _apply(
+    function: Callable[[pd.DataFrame, Block], Result],
+    cells: pd.DataFrame,
+    piece: Any,
+    wanted: np.ndarray | None,
+    scheduler: str | None,
+) -> Result:
+    block = piece.compute(scheduler=scheduler) if hasattr(piece, "compute") else piece
+    block = sparse.csr_array(block) if sparse.issparse(block) else np.asarray(block)
+    block = block if wanted is None else block[wanted]
+    with np.errstate(over="ignore"):  # too large for float32 becomes inf, which is refused by name
+        block = block.astype(np.float32, copy=False)
+    return function(cells, block)

@@ -1,0 +1,37 @@
+"""The package's logger, and the phrases that its messages share."""
+
+import difflib
+import logging
+from collections.abc import Iterable
+
+logger = logging.getLogger("sc_cirrl")
+
+
+class _StderrUnlessConfigured(logging.Handler):
+    """Show what a fit chose, but leave it to the application's own handlers once it has any."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if not logging.getLogger().handlers and logging.lastResort:
+            logging.lastResort.emit(record)
+
+
+logger.setLevel(logging.INFO)
+logger.addHandler(_StderrUnlessConfigured())
+
+
+def is_verbose() -> bool:
+    return logger.isEnabledFor(logging.INFO)
+
+
+def listing(names: Iterable[object], limit: int = 10) -> str:
+    """Quote the first few names, and count the rest."""
+    quoted = [repr(str(name)) for name in names]
+    rest = f" and {len(quoted) - limit:,} more" if len(quoted) > limit else ""
+    return (", ".join(quoted[:limit]) or "none") + rest
+
+
+def suggestion(name: object, options: Iterable[object]) -> str:
+    """A sentence that offers the options nearest to `name`, or the first few if none is near."""
+    spelt = {str(option).casefold(): str(option) for option in options}
+    near = [spelt[match] for match in difflib.get_close_matches(str(name).casefold(), spelt)]
+    return f"Did you mean {listing(near)}?" if near else f"Available: {listing(spelt.values())}."

@@ -1,0 +1,1 @@
+"""Networks, losses, training, the head and the baselines: arrays in, arrays out."""

@@ -1,0 +1,152 @@
+"""Turning a chart of the cells' surface into latents that are Gaussian in every environment."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+
+from sc_cirrl._model._decoder import soft_kinks
+from sc_cirrl._model._gaussianity import Gaussianity, equal_groups, standardise
+from sc_cirrl._model._linear import principal_axes
+from sc_cirrl._model._manifold import lbfgs
+from sc_cirrl._model._training import Losses, Weights, descend, tensor, threads
+from sc_cirrl._model._types import Training
+
+_N_RESTARTS, _N_POLISHED = 16, 3
+_CELLS_PER_STEP = 750
+_RECONSTRUCTION_WEIGHT = 3.0
+_N_KINKS, _N_BENDS = 96, 24
+_BEND_PENALTY = 0.1
+
+
+@dataclass(frozen=True)
+class Bends:
+    """Smooth nonlinear features of whitened cells, uncorrelated with the cells' own coordinates."""
+
+    kink_weight: np.ndarray
+    kink_bias: np.ndarray
+    #: Maps (kinks, coordinates, 1) to the features.
+    mixing: np.ndarray
+    #: How sharply each feature bends, from 1.
+    roughness: np.ndarray
+
+    @classmethod
+    def along(cls, u: np.ndarray, chart: np.ndarray, rng: np.random.Generator) -> "Bends":
+        weight = chart @ rng.normal(size=(chart.shape[1], _N_KINKS))
+        weight /= np.linalg.norm(weight, axis=0)
+        bias = rng.normal(0, 0.8, _N_KINKS)
+        kinks, linear = soft_kinks(u @ weight + bias), np.column_stack([u, np.ones(len(u))])
+        projection = linear.T @ kinks / len(u)
+        values, axes = principal_axes(np.cov(kinks - linear @ projection, rowvar=False), _N_BENDS)
+        keep = values > 1e-5 * values[0]
+        mixing = np.vstack([np.eye(_N_KINKS), -projection]) @ (axes[:, keep] / np.sqrt(values[keep]))
+        return cls(weight, bias, mixing, values[0] / values[keep])
+
+    def __call__(self, u: np.ndarray) -> np.ndarray:
+        return np.column_stack([soft_kinks(u @ self.kink_weight + self.kink_bias), u, np.ones(len(u))]) @ self.mixing
+
+
+@dataclass(frozen=True)
+class Unmixing:
+    """The search for latents of one size, on cells cut into equal groups."""
+
+    u: torch.Tensor
+    y: torch.Tensor
+    env: np.ndarray
+    rows: np.ndarray
+    gaussianity: Gaussianity
+    decoder_weight: torch.Tensor
+    decoder_bias: torch.Tensor
+
+    @classmethod
+    def of(cls, u: np.ndarray, y: np.ndarray, env: np.ndarray, n_latent: int, rng: np.random.Generator) -> "Unmixing":
+        rows = equal_groups(env, rng)
+        n_features = min(16 * n_latent, 64)
+        weight = rng.normal(0, 1.5 / n_latent**0.5, (n_latent, n_features))
+        gaussianity = Gaussianity.of(n_latent + 1, rows.shape[1], rng)
+        y = (y - y.mean()) / y.std()
+        return cls(
+            tensor(u[rows]),
+            tensor(y[rows, None]),
+            env[rows[:, 0]],
+            rows,
+            gaussianity,
+            tensor(weight),
+            tensor(rng.normal(size=n_features)),
+        )
+
+    def _non_gaussianity(self, z: torch.Tensor, groups: np.ndarray | slice = slice(None)) -> torch.Tensor:
+        return self.gaussianity(torch.cat([z, self.y[groups].expand(len(z), -1, -1, -1)], 3), self.env[groups])
+
+    def non_gaussianity(self, z: np.ndarray) -> float:
+        with threads(1):
+            return self._non_gaussianity(tensor(z[self.rows])[None]).item()
+
+    def _losses(self, charts: torch.Tensor, groups: np.ndarray | slice = slice(None)) -> Losses:
+        """Non-Gaussianity, and the error of a closed-form decoder, which stops a chart from folding the surface."""
+        u = self.u[groups]
+        z = u.flatten(0, 1) @ charts
+        white = standardise(z)
+        features = torch.cat(
+            [white, (white @ self.decoder_weight + self.decoder_bias).abs(), torch.ones_like(z[..., :1])], 2
+        )
+        with torch.no_grad():  # at its optimum the decoder passes no gradient
+            gram = (features.mT @ features).double() + 1e-3 * z.shape[1] * torch.eye(features.shape[2])
+            decoder = torch.linalg.solve(gram, (features.mT @ u.flatten(0, 1)).double()).float()
+        reconstruction = (features @ decoder - u.flatten(0, 1)).square().mean((1, 2))
+        gaussianity = self._non_gaussianity(z.view(len(z), *u.shape[:2], -1), groups)
+        return {"loss": gaussianity.log() + _RECONSTRUCTION_WEIGHT * reconstruction, "gaussianity": gaussianity}
+
+    def search(self, chart: np.ndarray, training: Training, rng: np.random.Generator) -> np.ndarray:
+        """The best linear chart from many starts, trained together on a few groups a step and then polished."""
+        rank, n_latent = chart.shape
+        starts = rng.normal(size=(_N_RESTARTS, rank, n_latent)) * np.exp(-np.arange(rank) / (2 * n_latent))[:, None]
+        starts[0], starts[1] = chart, np.eye(rank, n_latent)
+        n_groups = min(len(self.env), -(-_CELLS_PER_STEP // self.u.shape[1]))
+
+        def losses(weights: Weights) -> Losses:
+            return self._losses(weights["chart"], rng.choice(len(self.env), n_groups, replace=False))
+
+        training = Training(progress=training.progress)
+        found = descend(
+            {"chart": np.linalg.qr(starts).Q},
+            losses,
+            n_steps=150,
+            learning_rate=0.1,
+            training=training,
+            device=torch.device("cpu"),
+        )
+        candidates = np.linalg.qr(np.concatenate([chart[None], found.weights["chart"]])).Q
+        polished = np.array([self.polish(candidate, 25) for candidate in self._best(candidates, _N_POLISHED)])
+        return self._best(polished, 1)[0]
+
+    def _best(self, charts: np.ndarray, n: int) -> np.ndarray:
+        with threads(1):
+            return charts[np.argsort([self._losses(tensor(chart[None]))["loss"].item() for chart in charts])[:n]]
+
+    def polish(
+        self, chart: np.ndarray, n_steps: int, penalty: np.ndarray | float = 0.0, trace: list[float] | None = None
+    ) -> np.ndarray:
+        """Minimise non-Gaussianity on all the cells, with a ridge `penalty` on each coordinate's weight."""
+        penalties = tensor(np.reshape(penalty, (-1, 1)))
+
+        def objective(values: np.ndarray) -> tuple[float, np.ndarray]:
+            weights = tensor(values).requires_grad_()
+            score = self._non_gaussianity((self.u @ weights)[None])[0]
+            loss = (score + torch.linalg.solve(weights.T @ weights, weights.T @ (penalties * weights)).trace()).log()
+            if trace is not None:
+                trace.append(score.item())
+            return loss.item(), torch.autograd.grad(loss, weights)[0].double().numpy()
+
+        with threads(1):
+            return np.linalg.qr(lbfgs(objective, chart, n_steps)).Q
+
+    def bend(
+        self, u: np.ndarray, chart: np.ndarray, trace: list[float], rng: np.random.Generator
+    ) -> tuple[Bends, np.ndarray]:
+        """Let the latents depend on nonlinear features too. Return those, and the chart over (u, features)."""
+        bends = Bends.along(u, chart, rng)
+        wider = replace(self, u=tensor(np.hstack([u, bends(u)])[self.rows]))
+        start = np.vstack([chart, np.zeros((len(bends.roughness), chart.shape[1]))])
+        penalty = np.append(np.zeros(len(chart)), _BEND_PENALTY * bends.roughness * 10_000 / self.rows.size)
+        return bends, wider.polish(start, 80, penalty, trace)

@@ -1,0 +1,10 @@
+"""Tables and figures of merit from a fitted model. Nothing here changes its input."""
+
+from sc_cirrl.get._errors import errors
+from sc_cirrl.get._gamma_path import gamma_path
+from sc_cirrl.get._gene_effects import gene_effects
+from sc_cirrl.get._model import model
+from sc_cirrl.get._summary import summary, verdict
+from sc_cirrl.get._uncertainty import intervals, risk_bound, shifts
+
+__all__ = ["errors", "gamma_path", "gene_effects", "intervals", "model", "risk_bound", "shifts", "summary", "verdict"]
