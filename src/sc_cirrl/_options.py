@@ -52,8 +52,8 @@ class Options:
         rest |= {name: spell_all(rest[name]) for name in ("control", "holdout", "ignore", "exclude")}
         rest["response"] = list(dict.fromkeys(as_list(rest["response"])))
         if not isinstance(rest["rng"], int | np.integer):
-            rest["rng"] = np.random.default_rng(rest["rng"]).integers(2**62)
-        return cls(**rest | {"rng": int(rest["rng"])}, training=Training(**settings, progress=is_verbose()))
+            rest["rng"] = int(np.random.default_rng(rest["rng"]).integers(2**62))
+        return cls(**rest, training=Training(**settings, progress=is_verbose()))
 
     def __post_init__(self) -> None:
         check_gamma(self.gamma)

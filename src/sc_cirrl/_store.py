@@ -1,5 +1,6 @@
 """What is in `uns`, `obs` and `obsm`, and its version."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, fields, is_dataclass, replace
 from types import UnionType
 from typing import Any, get_args, get_origin, get_type_hints
@@ -11,7 +12,7 @@ from anndata import AnnData
 from sc_cirrl._data._batches import Batches
 from sc_cirrl._data._features import Features
 from sc_cirrl._data._labels import Labelling
-from sc_cirrl._data._screen import column
+from sc_cirrl._data._screen import as_list, column
 from sc_cirrl._messages import listing
 from sc_cirrl._model._ensemble import EnsembleEncoder
 from sc_cirrl._model._head import Head
@@ -131,9 +132,14 @@ def find(data: Any, key: str | None) -> tuple[AnnData, str]:
     return next(adata for adata in _holders(data) if key in model_keys(adata)), key
 
 
-def find_all(data: Any, key: str | None) -> list[tuple[AnnData, str]]:
-    """The model `key`, or with no key every model."""
-    return [find(data, name) for name in model_keys(data) if key is None] or [find(data, key)]
+def find_all(data: Any, keys: str | Sequence[str] | None) -> list[tuple[AnnData, str]]:
+    """The models named, or with no name every model."""
+    return [find(data, key) for key in as_list(keys) or model_keys(data)] or [find(data, None)]
+
+
+def result_keys(key_added: str | None, responses: list[str]) -> list[str]:
+    key = DEFAULT_KEY if key_added is None else key_added
+    return [key] if len(responses) == 1 else [f"{key}_{str(name).replace('/', '_')}" for name in responses]
 
 
 def read_model(data: Any, key: str | None) -> Model:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import h5py
 import numpy as np
@@ -16,7 +16,7 @@ from sc_cirrl._cluster import run_tasks
 from sc_cirrl._memory import require_memory
 from sc_cirrl._messages import is_verbose
 
-Block = np.ndarray | sparse.csr_array
+Block: TypeAlias = np.ndarray | sparse.csr_array
 Result = TypeVar("Result")
 
 _BLOCK_VALUES = 2**24

@@ -42,8 +42,9 @@ def _log_split(problem: Problem, split: Split, options: "Options") -> None:
     table = split.table
     trained, held, unused = (table[table["split"] == name] for name in ("train", "holdout", "unused"))
     logger.info(
-        f"Predicting {problem.response!r}. Training on {table['n_cells'].iloc[0]:,} controls ({table['label'].iloc[0]!r}) "
-        f"and {trained['n_cells'].sum():,} cells of {len(trained):,} perturbations; {len(held):,} are held out."
+        f"Predicting {problem.response!r}. Training on {table['n_cells'].iloc[0]:,} controls "
+        f"({table['label'].iloc[0]!r}) and {trained['n_cells'].sum():,} cells of {len(trained):,} perturbations; "
+        f"{len(held):,} are held out."
     )
     is_small = unused["n_cells"] < options.min_cells
     if is_small.any():

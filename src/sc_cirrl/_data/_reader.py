@@ -5,7 +5,6 @@ from typing import Literal
 
 import numpy as np
 import pandas as pd
-from scipy import sparse
 
 from sc_cirrl._data._matrix import Block, dense, stored_values, take_columns
 from sc_cirrl._messages import listing
@@ -64,7 +63,7 @@ class Transform:
             np.expm1(values, out=values)
         if self.target_sum is not None and depth is not None:
             factor = (self.target_sum / np.where(depth > 0, depth, self.target_sum)).astype(np.float32)
-            values *= np.repeat(factor, np.diff(block.indptr)) if sparse.issparse(block) else factor[:, None]  # type: ignore[union-attr]
+            values *= factor[:, None] if isinstance(block, np.ndarray) else np.repeat(factor, np.diff(block.indptr))
         if self.log:
             np.log1p(values, out=values)
         return block

@@ -34,7 +34,8 @@ def held_out(labels: Labels, labelling: Labelling, holdout: list[str]) -> np.nda
             raise ValueError(f"The controls ({label!r}) cannot be held out: every fit is centred on them.")
         if not envs:
             raise KeyError(
-                f"holdout={label!r} is not a perturbation in {labelling.env_key!r}. {suggestion(label, labels.names[1:])}"
+                f"holdout={label!r} is not a perturbation in {labelling.env_key!r}. "
+                + suggestion(label, labels.names[1:])
             )
         is_held[list(envs)] = True
     return is_held
@@ -101,7 +102,7 @@ class Split:
         sizes = labels.sizes(usable)
         if sizes[0] < max(min_cells, 2):
             raise ValueError(
-                f"Only {sizes[0]} control cells ({labels.names[0]!r}) have a response, fewer than min_cells={min_cells}."
+                f"Only {sizes[0]} control cells ({labels.names[0]!r}) have a response; min_cells={min_cells}."
             )
         is_small, is_excluded = sizes < max(min_cells, 1), is_own & (not train_own)
         trains = ~(is_held | is_small | is_excluded)

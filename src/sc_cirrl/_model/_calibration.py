@@ -16,7 +16,7 @@ def check_level(level: float) -> None:
 
 
 def conformal_bound(scores: np.ndarray, level: float) -> float:
-    """The value that one more exchangeable score stays under with chance `level`; infinite if the scores are too few."""
+    """The value that one more exchangeable score stays under with chance `level`; infinite if they are too few."""
     rank = int(np.ceil((len(scores) + 1) * level - 1e-9))
     return float(np.sort(scores)[max(rank, 1) - 1]) if rank <= len(scores) else np.inf
 

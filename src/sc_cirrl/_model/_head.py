@@ -37,7 +37,7 @@ def whitener(moment: np.ndarray) -> np.ndarray:
 
 
 def check_gamma(gamma: object) -> None:
-    is_number = isinstance(gamma, int | float | np.integer | np.floating) and 0 <= gamma < np.inf  # type: ignore[operator]
+    is_number = isinstance(gamma, int | float | np.integer | np.floating) and 0 <= gamma < np.inf
     if not (is_number or (isinstance(gamma, str) and gamma == "auto")):
         raise ValueError(f"`gamma` must be 'auto' or a finite number, 0 or more, not {gamma!r}.")
 

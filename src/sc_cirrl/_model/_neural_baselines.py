@@ -4,9 +4,9 @@ import numpy as np
 import torch
 
 from sc_cirrl._model._baselines import Predictor, perturbation_mse
-from sc_cirrl._model._ensemble import default_steps
 from sc_cirrl._model._linear import column_scale
 from sc_cirrl._model._network import forward, new_layers, select
+from sc_cirrl._model._supervised import default_steps
 from sc_cirrl._model._training import Losses, Weights, choose_device, descend, tensor
 from sc_cirrl._model._types import Cells, Training
 

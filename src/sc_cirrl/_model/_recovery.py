@@ -20,7 +20,9 @@ _MAX_CELLS, _MIN_CELLS = 12_000, 500
 #: A missing latent leaves some direction almost wholly unexplained; noise and a rough decoder leave far less.
 _MAX_UNEXPLAINED = 0.75
 #: Non-Gaussianity is about 1 for Gaussian latents, and grows with the number of cells for any others.
-_GAUSSIAN_ENOUGH, _MAX_NON_GAUSSIANITY = 1.5, 4.0
+_GAUSSIAN_ENOUGH, _MAX_NON_GAUSSIANITY = 1.5, 2.5
+#: Noise that is this share of the latents' variance or more makes them Gaussian whatever the truth.
+_MAX_LATENT_NOISE = 0.02
 
 
 @dataclass(frozen=True)
@@ -65,6 +67,14 @@ def _explains_response(z: np.ndarray, x: np.ndarray, cells: Cells) -> bool:
     gain = cross @ np.linalg.solve(gram + 1e-8 * np.diag(np.diag(gram) + 1e-12), cross)
     by_chance = (x.shape[1] + 4 * (2 * x.shape[1]) ** 0.5) / len(z) * (left @ left)
     return bool(gain - by_chance < 0.05 * left @ left + 0.01 * table[:, k] @ table[:, k])
+
+
+def _latent_noise(x: np.ndarray, u: np.ndarray, n_latent: int) -> float:
+    """Roughly the share of noise in the latents: the features' own, averaged over the features that each latent has."""
+    signal = ((x.T @ u / len(x)) ** 2).sum(1)
+    varies = (variance := x.var(0)) > 0
+    explained = (signal[varies] / variance[varies]).mean()
+    return (1 - explained) / explained * n_latent / varies.sum()
 
 
 def _first_charts(
@@ -132,7 +142,7 @@ def recover(cells: Cells, n_latent: int | None, training: Training, rng: np.rand
     if not _explains_response(u, x, cells):
         return None
     chart, losses = _first_charts(u, n_latent, rng)
-    if chart is None:
+    if chart is None or _latent_noise(x, u, chart.shape[1]) > _MAX_LATENT_NOISE:
         return None
 
     chart, unmixing = _unmix(u, chart, cells, losses, shrink=n_latent is None, training=training, rng=rng)

@@ -32,7 +32,7 @@ def choose_device(device: str, work: float) -> torch.device:
 
 
 def tensor(array: np.ndarray, device: torch.device | None = None) -> torch.Tensor:
-    return torch.as_tensor(np.require(array, np.float32, "CW"), device=device)
+    return torch.as_tensor(np.require(array, np.float32, ["C", "W"]), device=device)
 
 
 @contextmanager
@@ -95,7 +95,9 @@ def descend(
 
     steps, records, recent = [], [], []
     with threads(1 if training.batch_size * training.width <= _SMALL_LAYER else None):
-        for step in tqdm(range(1, n_steps + 1), "training", disable=not training.progress, leave=False, mininterval=0.5):
+        for step in tqdm(
+            range(1, n_steps + 1), "training", disable=not training.progress, leave=False, mininterval=0.5
+        ):
             terms = losses(unpack())
             (gradient,) = torch.autograd.grad(terms["loss"].sum(), flat)
             rate = learning_rate * _rate(step - 1, n_steps, training.schedule)

@@ -1,3 +1,4 @@
+from collections.abc import Sequence
 from copy import deepcopy
 
 from anndata import AnnData
@@ -5,7 +6,7 @@ from anndata import AnnData
 from sc_cirrl._store import find_all
 
 
-def model(adata: AnnData, *, key: str | None = None) -> AnnData:
+def model(adata: AnnData, *, key: str | Sequence[str] | None = None) -> AnnData:
     """The model alone, as an AnnData with no cells: a small file to save and to pass to `predict`.
 
     Parameters
@@ -13,7 +14,7 @@ def model(adata: AnnData, *, key: str | None = None) -> AnnData:
     adata
         An AnnData with a model.
     key
-        The model to take. By default, all of them.
+        The model or models to take. By default, all of them.
 
     Returns
     -------

@@ -80,7 +80,8 @@ def summary(table: pd.DataFrame, *, response: str | None = None, level: float = 
 
 
 def _sentence(response: str, result: pd.DataFrame, n_perturbations: int) -> str:
-    start = f"{response}: cirrl's mean MSE is {result.loc[OURS, 'mean_mse']:.4g} over {n_perturbations:,} unseen perturbations."
+    mse = result.loc[OURS, "mean_mse"]
+    start = f"{response}: cirrl's mean MSE is {mse:.4g} over {n_perturbations:,} unseen perturbations."
     verdicts = result["verdict"].drop([OURS, OURS_POOLED, NOISE_FLOOR], errors="ignore")
     if n_perturbations < 2 or verdicts.empty:
         return f"{start} That is too little to compare methods on."

@@ -11,7 +11,7 @@ from sc_cirrl._data._screen import Screen, copy_of
 from sc_cirrl._data._split import held_out
 from sc_cirrl._fitting import fit_prepared
 from sc_cirrl._options import Options
-from sc_cirrl._store import DEFAULT_KEY, Result, check_writable, write
+from sc_cirrl._store import Result, check_writable, result_keys, write
 
 Label = str | int | float
 
@@ -167,9 +167,7 @@ def fit(
     """
     options = fit_options({name: value for name, value in locals().items() if name not in _NOT_OPTIONS})
     adata = copy_of(adata) if copy else adata
-    screen, key = Screen.of(adata, modality), DEFAULT_KEY if key_added is None else key_added
-    names = [str(name).replace("/", "_") for name in options.response]
-    keys = [key] if len(names) == 1 else [f"{key}_{name}" for name in names]
+    screen, keys = Screen.of(adata, modality), result_keys(key_added, options.response)
     check_writable(screen.adata, keys)
     problems = pose(screen, options)
     if client is not None and len(problems) > 1:

@@ -48,7 +48,7 @@ def rank_perturbations(adata: AnnData, *, key: str | None = None, level: float =
     -------
     A row per perturbation, the clearest first: `effect` (observed − predicted, less the controls'), its interval
     `effect_low` to `effect_high`, `pvalue`, `padj` (Benjamini-Hochberg), `n_cells`, `split` and `targets_response`.
-    Perturbations under `min_cells` are not tested. Training perturbations are described as fitted, with all their cells.
+    Perturbations under `min_cells` are not tested. Training perturbations count with all their fitted cells.
 
     Examples
     --------

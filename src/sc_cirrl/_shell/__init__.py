@@ -1,0 +1,1 @@
+"""Files for the command line: opening screens, and writing tables and reports."""

@@ -1,0 +1,89 @@
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+from anndata import AnnData
+
+from sc_cirrl import get
+from sc_cirrl._store import read_model
+from sc_cirrl.get._gamma_path import stable_gammas
+from sc_cirrl.pl._canvas import BLUE, GREY, INK, PALETTE, RED, Canvas, documented, short
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+
+@documented
+def gene_effects(
+    adata: AnnData,
+    *,
+    latent: int | None = None,
+    n_genes: int = 15,
+    key: str | None = None,
+    ax: Axes | None = None,
+    show: bool | None = None,
+    return_fig: bool = False,
+) -> Axes | Figure:
+    """The genes with the largest effects on the prediction, or on one latent.
+
+    Parameters
+    ----------
+    adata
+        An AnnData with a model.
+    latent
+        Show this latent, counted from 1, instead of the prediction.
+    n_genes
+        How many genes to show.
+    key
+        The model, if there are several.
+    {common}
+    """
+    model = read_model(adata, key)
+    if latent is not None and not 1 <= latent <= len(model.coef):
+        raise ValueError(f"`latent` must be from 1 to {len(model.coef)}, not {latent!r}.")
+    effects = get.gene_effects(adata, key=key)["effect" if latent is None else f"latent_{latent}"]
+    top = effects.sort_values(key=np.abs).tail(n_genes)
+    canvas = Canvas.open(ax, show, return_fig, (5.5, 1.3 + 0.22 * len(top)))
+    canvas.ax.barh(range(len(top)), top, color=np.where(top > 0, RED, BLUE))
+    canvas.ax.set_yticks(range(len(top)), [short(gene) for gene in top.index])
+    canvas.ax.axvline(0, color=INK, linewidth=0.8)
+    subject = f"predicted {short(model.response)}" if latent is None else f"latent {latent}"
+    return canvas.close(f"Genes that drive {subject}", xlabel="change for one standard deviation of the gene")
+
+
+@documented
+def gene_paths(
+    adata: AnnData,
+    *,
+    n_genes: int = 8,
+    key: str | None = None,
+    ax: Axes | None = None,
+    show: bool | None = None,
+    return_fig: bool = False,
+) -> Axes | Figure:
+    """How the leading genes' effects move as γ grows. It stops at the largest stable γ.
+
+    Parameters
+    ----------
+    adata
+        An AnnData with a model.
+    n_genes
+        How many genes to show.
+    key
+        The model, if there are several.
+    {common}
+    """
+    model = read_model(adata, key)
+    gammas = stable_gammas(model, None)
+    paths = get.gene_effects(adata, gammas=gammas, key=key)[[f"gamma_{gamma:g}" for gamma in gammas]]
+    top = paths.iloc[np.argsort(-paths.abs().max(axis=1).to_numpy(), kind="stable")[:n_genes]]
+    canvas = Canvas.open(ax, show, return_fig, (7, 4))
+    lines = [canvas.ax.plot(gammas, path, color=PALETTE[i % len(PALETTE)])[0] for i, path in enumerate(top.to_numpy())]
+    canvas.gamma_axis(gammas, model.gamma)
+    canvas.legend([*lines, canvas.ax.lines[-1]], [*map(short, top.index), str(canvas.ax.lines[-1].get_label())])
+    canvas.ax.axhline(0, color=GREY, linewidth=0.6)
+    return canvas.close(
+        f"Gene effects on predicted {short(model.response)} against γ", ylabel="change for one standard deviation"
+    )

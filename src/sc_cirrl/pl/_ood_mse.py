@@ -1,0 +1,109 @@
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+import pandas as pd
+from anndata import AnnData
+
+from sc_cirrl import get
+from sc_cirrl._store import read_model
+from sc_cirrl.pl._canvas import BLUE, GREY, INK, ORANGE, RED, Canvas, documented, short
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+_STYLES = {"train": (BLUE, "training"), "holdout": (ORANGE, "held out"), "unused": (GREY, "left out of the fit")}
+_MAX_NAMED = 70
+
+
+@documented
+def ood_mse(
+    adata: AnnData,
+    *,
+    key: str | None = None,
+    ax: Axes | None = None,
+    show: bool | None = None,
+    return_fig: bool = False,
+) -> Axes | Figure:
+    """The error in each perturbation, training beside held out, with intervals and the worst one marked.
+
+    Hollow marks are the training perturbations' errors when they were left out, which is the fair comparison.
+
+    Parameters
+    ----------
+    adata
+        A fitted or predicted AnnData, with the response.
+    key
+        The model, if there are several.
+    {common}
+    """
+    errors, model = get.errors(adata, key=key), read_model(adata, key)
+    groups = {split: rows.sort_values("mse") for split in _STYLES if len(rows := errors[errors["split"] == split])}
+    n = sum(map(len, groups.values()))
+    is_named = n <= _MAX_NAMED
+    canvas = Canvas.open(ax, show, return_fig, (float(np.clip(3.5 + 0.13 * n, 7, 12)) if is_named else 9, 4.6))
+    ax, start, placed, size = canvas.ax, 0.0, [], 4.5 if is_named else 2
+    for split, rows in groups.items():
+        colour, name = _STYLES[split]
+        step = 1 if is_named else max(1, min(n / 5 / len(rows), n / 40))  # a small group still gets room
+        x = start + step * np.arange(len(rows))
+        start = x[-1] + max(1.5, n / 25)
+        ax.vlines(x, rows["mse_low"], rows["mse_high"], color=colour, alpha=0.45 if is_named else 0.12, linewidth=1)
+        if split == "train":
+            ax.plot(
+                x,
+                rows["left_out_mse"],
+                "o",
+                color=colour,
+                markerfacecolor="none",
+                markersize=size,
+                alpha=0.7 if is_named else 0.3,
+                label="training, when left out",
+            )
+        ax.plot(
+            x,
+            rows["mse"],
+            "o",
+            color=colour,
+            markersize=size,
+            label=f"{name} ({len(rows):,}): mean {rows['mse'].mean():.3g}",
+        )
+        placed.append(rows.assign(x=x))
+    for label, mse in errors.loc[errors["split"] == "control", "mse"].items():
+        ax.axhline(mse, color=INK, linestyle="--", linewidth=0.8, label=f"controls ({short(label)})")
+    ax.set_xticks([])
+    if placed:
+        table = pd.concat(placed)
+        candidates = table[table["split"] == "holdout"] if "holdout" in groups else table
+        worst = candidates.loc[candidates["mse"].idxmax()]
+        name = f"worst{' held out' * ('holdout' in groups)}: {short(worst.name)}, {worst['mse']:.3g}"
+        ax.plot(
+            worst["x"],
+            worst["mse"],
+            "o",
+            color=RED,
+            markerfacecolor="none",
+            markersize=11,
+            markeredgewidth=1.5,
+            label=name,
+        )
+        if is_named:
+            ax.set_xticks(
+                table["x"],
+                [short(label) for label in table.index],
+                rotation=90,
+                fontsize="x-small" if n > 30 else "small",
+            )
+        span = errors["mse"].max() - errors["mse"].min()
+        if errors["mse_high"].max() > errors["mse"].max() + 3 * span > errors["mse"].max():  # a tiny group's interval
+            ax.set_ylim(0.5 * errors["mse"].min(), errors["mse"].max() + 3 * span)
+    canvas.error_axis(errors["mse"])
+    canvas.own_legend()
+    xlabel = "" if is_named else "perturbations, by error"
+    return canvas.close(
+        f"Error in {short(model.response)} by perturbation (γ = {model.gamma:g})",
+        xlabel=xlabel,
+        ylabel="MSE, with 95% interval",
+    )

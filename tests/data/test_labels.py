@@ -1,0 +1,130 @@
+import anndata as ad
+import numpy as np
+import pytest
+from helpers import assert_refused, assert_same_model, fit, relabel
+
+import sc_cirrl
+from sc_cirrl import get
+
+
+def splits(adata):
+    return get.errors(adata)["split"].to_dict()
+
+
+@pytest.mark.parametrize(
+    "spelling", ["non-targeting", "Non-Targeting", "NT", "NTC", "ctrl", "control", "DMSO", "Vehicle"]
+)
+def test_usual_control_spellings_are_found_and_logged(counts, spelling, caplog):
+    fit(relabel(counts, {"non-targeting": spelling}))
+    assert splits(counts)[spelling] == "control"
+    assert f"225 controls ({spelling!r})" in caplog.text
+
+
+def test_unclear_controls_are_refused_with_candidates(counts):
+    assert_refused(relabel(counts.copy(), {"gene0": "DMSO"}), "'DMSO', 'non-targeting'")
+    assert_refused(relabel(counts.copy(), {"non-targeting": "wild"}), "largest groups are 'wild'")
+    assert_refused(counts, "Did you mean 'non-targeting'", control="non-targetting")
+    assert_refused(counts, "Did you mean 'target'", env_key="targets")
+
+
+def test_several_control_labels_make_one_environment(counts):
+    merged = fit(relabel(counts.copy(), {"gene0": "non-targeting"}))
+    assert_same_model(fit(counts, control=["gene0", "non-targeting"]), merged)
+
+
+@pytest.mark.parametrize("label", [np.nan, None, "", "nan", "None", "*"])
+@pytest.mark.parametrize("dtype", [object, "category"])
+def test_unassigned_cells_are_predicted_and_never_trained_on(counts, label, dtype, caplog):
+    without = fit(counts[counts.obs["target"] != "gene3"].copy())
+    counts.obs["target"] = relabel(counts, {"gene3": label}).obs["target"].astype(dtype)
+    assert_same_model(fit(counts), without)
+    assert counts.obs["cirrl_pred"].notna().all()
+    assert get.errors(counts)["n_cells"].equals(get.errors(without)["n_cells"])
+    assert f"{counts.n_obs - without.n_obs} unassigned" in caplog.text
+
+
+@pytest.mark.parametrize("label", [np.nan, "*", ""])
+def test_unassigned_cells_can_be_named_as_controls(counts, label):
+    assert_same_model(fit(relabel(counts.copy(), {"non-targeting": label}), control=label), fit(counts))
+
+
+def test_ignored_bins_are_left_out(counts):
+    without = fit(counts[counts.obs["target"] != "gene3"].copy())
+    assert_same_model(fit(relabel(counts, {"gene3": "multiple"}), ignore=["multiple"]), without)
+    assert "multiple" not in splits(counts)
+
+
+def test_combinations_are_unordered_sets(counts):
+    names = {
+        "non-targeting": "ctrl",
+        "gene0": "A+ctrl",
+        "gene1": "ctrl+A",
+        "gene2": "A+B",
+        "gene3": "B+A",
+        "gene4": "B",
+        "gene5": "ctrl+ctrl",
+    }
+    relabel(counts, names)
+    found = splits(fit(counts, sep="+", holdout="A"))
+    assert (found["A"], found["A+B"], found["B"], found["ctrl"]) == ("holdout", "holdout", "train", "control")
+    assert len(found) == 10
+    found = splits(fit(counts, sep="+", holdout="B+A"))
+    assert (found["A"], found["A+B"]) == ("train", "holdout")
+
+
+@pytest.mark.parametrize("suffix", ["h5ad", "zarr"])
+@pytest.mark.filterwarnings("ignore:.*zarr.*")
+def test_odd_labels_are_opaque_and_survive_files(counts, suffix, tmp_path):
+    odd = ["OST4_pDS353", "(+)-JQ1", "HLA-A", "drug(+/-)", "IFN-γ", "A+B", "B+A"]
+    fit(relabel(counts, {f"gene{i}": label for i, label in enumerate(odd)}), holdout="drug(+/-)")
+    getattr(counts, f"write_{suffix}")(tmp_path / f"a.{suffix}")
+    found = splits(getattr(ad, f"read_{suffix}")(tmp_path / f"a.{suffix}"))
+    assert set(odd) < set(found)
+    assert [label for label, split in found.items() if split == "holdout"] == ["drug(+/-)"]
+
+
+@pytest.mark.parametrize("dtype", [int, float, "Int64", "category"])
+def test_integer_labels(counts, dtype):
+    counts.obs["target"] = counts.obs["target"].cat.codes.astype(dtype)
+    found = splits(fit(counts, control=12, holdout=[0, 3]))
+    assert (found["12"], found["0"], found["3"], found["1"]) == ("control", "holdout", "holdout", "train")
+
+
+def test_guides_of_one_target_stay_together(counts):
+    found = splits(fit(counts, env_key="guide", target_key="target", holdout=["gene1", "gene2_g1"]))
+    assert {guide for guide, split in found.items() if split == "holdout"} == {
+        f"gene{t}_g{g}" for t in (1, 2) for g in (1, 2, 3)
+    }
+    assert np.bincount(counts.uns["cirrl"]["head"]["group"][1:]).tolist() == [3] * 10
+    table = sc_cirrl.tl.cross_validate(
+        counts, env_key="guide", target_key="target", response="fitness", n_steps=5, simple_baselines=False
+    )
+    assert (table.groupby(table["perturbation"].str[:-3])["fold"].nunique() == 1).all()
+
+
+def test_small_groups_and_unused_categories(counts, caplog):
+    counts.obs["target"] = counts.obs["target"].cat.add_categories(["lonely", "absent"])
+    counts.obs.loc["cell0", "target"] = "lonely"
+    found = splits(fit(counts))
+    assert found["lonely"] == "unused"
+    assert "absent" not in found
+    assert "under 10 cells: 'lonely'" in caplog.text
+    assert_refused(counts, "holdout='absent'", holdout="absent")
+
+
+def test_too_few_perturbations(counts, caplog):
+    labels = counts.obs["target"]
+    assert_refused(counts[labels == "non-targeting"].copy(), "only controls")
+    assert_refused(counts, "No perturbations are left.*held out", holdout=[f"gene{i}" for i in range(12)])
+    assert_refused(counts, "cannot be held out", holdout="non-targeting")
+    one = fit(counts[labels.isin(["non-targeting", "gene0"])].copy())
+    assert one.uns["cirrl"]["gamma"] == 1
+    assert "choosing it takes 3 perturbations" in caplog.text
+    assert get.risk_bound(one) == np.inf
+
+
+@pytest.mark.parametrize(("objective", "split"), [("auto", "unused"), ("paper", "train")])
+def test_the_responses_own_perturbation(counts, objective, split):
+    errors = get.errors(fit(counts, response="gene3", objective=objective))
+    assert errors.index[errors["targets_response"]].tolist() == ["gene3"]
+    assert errors.loc["gene3", "split"] == split

@@ -1,0 +1,49 @@
+import numpy as np
+import pytest
+from helpers import assert_refused, assert_same_predictions, predicted
+
+from sc_cirrl import get, tl
+
+
+@pytest.fixture
+def new(fitted):
+    new = fitted[fitted.obs["target"].isin(["gene1", "gene2"])].copy()
+    new.obs["known"] = new.obs.groupby("target", observed=True).cumcount() < 10
+    return new
+
+
+def adapted(new, reference, **arguments):
+    return tl.adapt(new, reference, env_key="target", copy=True, **arguments)
+
+
+def test_ten_labels_remove_a_direct_effect(new, fitted):
+    new.obs["fitness"] += 6 * (new.obs["target"] == "gene1")
+    errors = get.errors(adapted(new, fitted, labelled="known"))
+    assert abs(errors.loc["gene1", "bias"]) < 1
+    assert errors.loc["gene2", "mse"] < 1.15 * get.errors(fitted).loc["gene2", "mse"]
+    assert errors["n_cells"].sum() == new.n_obs - 20
+
+
+@pytest.mark.parametrize("labelled", [None, "known"])
+def test_unlabelled_responses_are_never_read(new, fitted, labelled):
+    before = adapted(new, fitted, labelled=labelled)
+    new.obs.loc[~new.obs["known"] | (labelled is None), "fitness"] = 1e3
+    assert_same_predictions(adapted(new, fitted, labelled=labelled), before)
+
+
+def test_each_perturbation_is_corrected_from_its_own_cells(new, fitted):
+    new.obs.loc[new.obs_names[:5], "target"] = np.nan
+    together, first = adapted(new, fitted), new.obs["target"] == "gene1"
+    assert_same_predictions(adapted(new[first].copy(), fitted), together[first])
+    change = together.obs["cirrl_pred"].to_numpy() - predicted(new, fitted)
+    assert not change[:5].any()
+    assert change[5:].all()
+
+
+def test_refusals(new, fitted):
+    arguments = {"reference": fitted, "env_key": "target"}
+    assert_refused(adapted(new, fitted), "were adapted", tl.set_gamma, gamma=0)
+    assert_refused(new, "one boolean for each", tl.adapt, labelled=[0, 1], **arguments)
+    assert_refused(new, "not a column", tl.adapt, reference=fitted, env_key="nope")
+    del new.obs["fitness"]
+    assert_refused(new, "20 cells are marked as labelled", tl.adapt, labelled="known", **arguments)
