@@ -15,7 +15,7 @@ class _StderrUnlessConfigured(logging.Handler):
             logging.lastResort.emit(record)
 
 
-logger.setLevel(logging.INFO)
+logger.setLevel(logger.level or logging.INFO)
 logger.addHandler(_StderrUnlessConfigured())
 
 

@@ -105,7 +105,7 @@ class Reader:
             refuse_values(x, self.names[self.columns])
             self.transform.check_kind(x)
         refuse_values(x, self.names[self.columns], negative=self.transform.log and not self.transform.unlog)
-        depth = self._depth(cells, block)
+        depth = self.depth(cells, block)
         return self.transform(x, depth), self._response(cells, block, depth)
 
     def __call__(self, cells: pd.DataFrame, block: Block) -> tuple[np.ndarray, np.ndarray]:
@@ -116,7 +116,8 @@ class Reader:
             x -= self.batch_offset[cells["batch"].to_numpy()]
         return x, y
 
-    def _depth(self, cells: pd.DataFrame, block: Block) -> np.ndarray | None:
+    def depth(self, cells: pd.DataFrame, block: Block) -> np.ndarray | None:
+        """Each cell's depth, if the transform divides by it."""
         if self.transform.target_sum is None:
             return None
         if self.uses_depth_key:

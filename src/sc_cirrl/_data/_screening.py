@@ -11,12 +11,13 @@ from scipy.special import chdtri
 
 from sc_cirrl._data._matrix import Block, Matrix, dense
 from sc_cirrl._data._reader import Reader
-from sc_cirrl._model._linear import principal_axes
+from sc_cirrl._model._linear import principal_axes, whitener
 
 #: Panels up to this size are used whole.
 SMALL_PANEL = 512
 MAX_PREDICTORS = 1024
 _MAX_BY_RESPONSE, _MIN_BY_RESPONSE = 896, 8
+_N_NUISANCES = 3
 _N_PROGRAMS, _CELLS_FOR_PROGRAMS = 10, 10_000
 
 #: From a block's predictors and response to the columns that genes are tested against.
@@ -24,9 +25,12 @@ Targets = Callable[[Block, np.ndarray], np.ndarray]
 
 
 def _sums(reader: Reader, targets: Targets, cells: pd.DataFrame, block: Block) -> tuple[np.ndarray, ...]:
+    """Cross-products of the genes with (nuisances, targets), among those columns, and of each gene with itself."""
     x, y = reader.read(cells, block)
-    x = x.astype(np.float64)
-    columns = np.column_stack([np.ones(len(y)), targets(x, y)])
+    x, depth = x.astype(np.float64), reader.depth(cells, block)
+    # Dividing by depth makes every gene vary with it, which is no sign of being informative.
+    log_depth = np.zeros(len(y)) if depth is None else np.log((depth + 1) / (reader.transform.target_sum or 1))
+    columns = np.column_stack([np.vander(log_depth, _N_NUISANCES), targets(x, y)])
     return x.T @ columns, columns.T @ columns, (x * x).sum(axis=0)
 
 
@@ -36,11 +40,11 @@ def _association(
     """Each gene's variance, and n R² of its regression on the targets, which is χ² if it is unrelated to them."""
     parts = zip(*matrix.map(partial(_sums, reader, targets), cells, client), strict=True)
     cross, among, squares = (np.sum(part, axis=0) / len(cells) for part in parts)
-    variance = squares - cross[:, 0] ** 2
-    covariance = cross[:, 1:] - np.outer(cross[:, 0], among[0, 1:])
-    precision = np.linalg.pinv(among[1:, 1:] - np.outer(among[0, 1:], among[0, 1:]), hermitian=True)
-    explained = (covariance @ precision * covariance).sum(1)
-    return variance, len(cells) * explained / np.where(variance > 1e-10 * squares, variance, np.inf)
+    by_nuisances, by_all = (
+        ((cross[:, part] @ whitener(among[part, part])) ** 2).sum(1) for part in (slice(_N_NUISANCES), slice(None))
+    )
+    variance = squares - by_nuisances
+    return variance, len(cells) * (by_all - by_nuisances) / np.where(variance > 1e-10 * squares, variance, np.inf)
 
 
 def _strongest(score: np.ndarray, n_targets: int, at_least: int = 0) -> np.ndarray:

@@ -3,7 +3,8 @@
 import numpy as np
 
 from sc_cirrl._groups import group_means
-from sc_cirrl._model._head import Head, centred, whitener
+from sc_cirrl._model._head import Head, centred
+from sc_cirrl._model._linear import whitener
 
 _CELLS_PER_KNOT, _MAX_KNOTS = 300, 8
 #: In directions where training hardly shifted, this share of the controls' variance stands in for the shift.

@@ -13,7 +13,7 @@ from sc_cirrl._model._types import Cells, Training
 
 _NETWORKS_PER_FOLD, _NETWORKS_ON_ALL = 2, 4
 #: The networks have half the say at this many typical distances from the training cells...
-HALF_TRUST_DISTANCE = 4.0
+HALF_TRUST_DISTANCE = 4.5
 #: ...or when the folds' networks disagree by this many standard deviations of their residuals.
 HALF_TRUST_DISAGREEMENT = 1.0
 _FEW_CELLS = 2500

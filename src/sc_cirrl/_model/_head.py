@@ -7,11 +7,14 @@ import numpy as np
 from scipy.special import stdtrit
 
 from sc_cirrl._groups import group_moments, group_sums
+from sc_cirrl._model._linear import whitener
 
 GAMMAS = np.array([0, 0.25, 0.5, 1, 1.5, 2, 3, 5, 7, 10, 15, 20, 30, 50])
 #: A γ is stable while every direction keeps this share of the curvature that it has at γ = 1.
 _MIN_CURVATURE = 0.25
 _MAX_LEFT_OUT_FITS = 256
+#: A gain under this share of the error is no reason to prefer anything, however certain it is.
+NEGLIGIBLE_GAIN = 0.005
 
 
 def moment_sums(z: np.ndarray, y: np.ndarray, env: np.ndarray, n_envs: int) -> np.ndarray:
@@ -26,14 +29,6 @@ def centred(sums: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     shift[1:, 0] = -raw[0, 1:, 0]
     moments = shift @ raw @ shift.T
     return moments[:, 0, 1:], moments[:, 1:, 1:]
-
-
-def whitener(moment: np.ndarray) -> np.ndarray:
-    """W with WᵀMW = I, leaving out the directions in which M is zero."""
-    scale = np.sqrt(np.maximum(np.diag(moment), 1e-300))
-    values, vectors = np.linalg.eigh(moment / np.outer(scale, scale))
-    keep = values > 1e-10 * max(values[-1], 1e-300)
-    return vectors[:, keep] / np.sqrt(values[keep]) / scale[:, None]
 
 
 def check_gamma(gamma: object) -> None:
@@ -191,4 +186,5 @@ def clearly_best(errors: np.ndarray) -> int:
         return 0
     gaps = errors[usable] - errors[0]
     charged = gaps.mean(1) + stdtrit(errors.shape[1] - 1, 0.975) * gaps.std(1, ddof=1) / np.sqrt(errors.shape[1])
-    return int(np.flatnonzero(usable)[charged.argmin()])
+    is_clear = charged.min() < -NEGLIGIBLE_GAIN * errors[0].mean()
+    return int(np.flatnonzero(usable)[charged.argmin()]) if is_clear else 0

@@ -19,6 +19,14 @@ def principal_axes(covariance: np.ndarray, n: int) -> tuple[np.ndarray, np.ndarr
     return np.maximum(values[::-1], 0), vectors[:, ::-1]
 
 
+def whitener(moment: np.ndarray) -> np.ndarray:
+    """W with WᵀMW = I, leaving out the directions in which M is zero."""
+    scale = np.sqrt(np.maximum(np.diag(moment), 1e-300))
+    values, vectors = np.linalg.eigh(moment / np.outer(scale, scale))
+    keep = values > 1e-10 * max(values[-1], 1e-300)
+    return vectors[:, keep] / np.sqrt(values[keep]) / scale[:, None]
+
+
 def column_scale(variance: np.ndarray) -> np.ndarray:
     """Standard deviations, with 1 for a constant column."""
     return np.sqrt(np.where(variance > 0, variance, 1))

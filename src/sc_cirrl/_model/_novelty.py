@@ -18,7 +18,7 @@ class Novelty:
     """Cluster centres for each fold of the training cells, as (folds, centres, inputs)."""
 
     centres: np.ndarray
-    #: The median training cell's squared distance to its nearest centre.
+    #: The median squared distance of a training cell to its nearest centre, with environments counting equally.
     typical: float
 
     @classmethod
@@ -31,7 +31,7 @@ class Novelty:
                 means = group_means(sample, _squared_distances(sample, means).argmin(1), _CENTRES_PER_FOLD)
             centres.append(means)
         unscaled = cls(np.array(centres, np.float32), 1.0)
-        distances = unscaled(points[:: 1 + len(points) // 5000])
+        distances = unscaled(points[rng.choice(len(points), 4000, p=weights**2 / (weights**2).sum())])
         # Where there are about as many centres as distinct cells, the distances say nothing; the floor then rules.
         return cls(unscaled.centres, float(max(np.median(distances[-1]), 0.02 * points.var(0).sum())))
 

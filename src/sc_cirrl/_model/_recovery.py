@@ -115,8 +115,11 @@ def _unmix(
     rank, size = chart.shape
     unmixing = Unmixing.of(u, cells.y, cells.env, size, rng)
     exact = polynomial_chart(u, chart, rng) if size < rank else None
-    if exact is not None and unmixing.non_gaussianity(u @ exact) < _GAUSSIAN_ENOUGH:
-        return exact, unmixing
+    if exact is not None:
+        # Noise biases the polynomial decoder's chart more than the first one, which shows as lost Gaussianity.
+        of_exact, of_first = (unmixing.non_gaussianity(u @ candidate) for candidate in (exact, chart))
+        if min(of_exact, of_first) < _GAUSSIAN_ENOUGH:
+            return exact if of_exact < min(1.1 * of_first, _GAUSSIAN_ENOUGH) else chart, unmixing
     for smaller_size in range(size, 0 if shrink else size - 1, -1):
         smaller = Unmixing.of(u, cells.y, cells.env, smaller_size, rng)
         found = smaller.search(chart[:, :smaller_size], training, rng) if smaller_size < rank else chart

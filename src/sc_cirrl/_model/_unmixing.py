@@ -15,8 +15,8 @@ from sc_cirrl._model._types import Training
 _N_RESTARTS, _N_POLISHED = 16, 3
 _CELLS_PER_STEP = 750
 _RECONSTRUCTION_WEIGHT = 3.0
-_N_KINKS, _N_BENDS = 96, 24
-_BEND_PENALTY = 0.1
+_BENDS_PER_LATENT, _MAX_BENDS = 12, 48
+_BEND_PENALTY, _BEND_STEPS = 0.1, 120
 
 
 @dataclass(frozen=True)
@@ -32,14 +32,16 @@ class Bends:
 
     @classmethod
     def along(cls, u: np.ndarray, chart: np.ndarray, rng: np.random.Generator) -> "Bends":
-        weight = chart @ rng.normal(size=(chart.shape[1], _N_KINKS))
+        n_bends = int(np.clip(_BENDS_PER_LATENT * chart.shape[1], 2 * _BENDS_PER_LATENT, _MAX_BENDS))
+        n_kinks = 4 * n_bends
+        weight = chart @ rng.normal(size=(chart.shape[1], n_kinks))
         weight /= np.linalg.norm(weight, axis=0)
-        bias = rng.normal(0, 0.8, _N_KINKS)
+        bias = rng.normal(0, 0.8, n_kinks)
         kinks, linear = soft_kinks(u @ weight + bias), np.column_stack([u, np.ones(len(u))])
         projection = linear.T @ kinks / len(u)
-        values, axes = principal_axes(np.cov(kinks - linear @ projection, rowvar=False), _N_BENDS)
+        values, axes = principal_axes(np.cov(kinks - linear @ projection, rowvar=False), n_bends)
         keep = values > 1e-5 * values[0]
-        mixing = np.vstack([np.eye(_N_KINKS), -projection]) @ (axes[:, keep] / np.sqrt(values[keep]))
+        mixing = np.vstack([np.eye(n_kinks), -projection]) @ (axes[:, keep] / np.sqrt(values[keep]))
         return cls(weight, bias, mixing, values[0] / values[keep])
 
     def __call__(self, u: np.ndarray) -> np.ndarray:
@@ -149,4 +151,4 @@ class Unmixing:
         wider = replace(self, u=tensor(np.hstack([u, bends(u)])[self.rows]))
         start = np.vstack([chart, np.zeros((len(bends.roughness), chart.shape[1]))])
         penalty = np.append(np.zeros(len(chart)), _BEND_PENALTY * bends.roughness * 10_000 / self.rows.size)
-        return bends, wider.polish(start, 80, penalty, trace)
+        return bends, wider.polish(start, _BEND_STEPS, penalty, trace)

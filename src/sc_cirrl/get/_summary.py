@@ -4,11 +4,12 @@ from scipy.special import stdtrit
 
 from sc_cirrl._messages import listing
 from sc_cirrl._model._calibration import check_level
+from sc_cirrl._model._head import NEGLIGIBLE_GAIN
 from sc_cirrl._scoring import NOISE_FLOOR, OURS, OURS_POOLED
 
 _MEANS = ("control_mean", "perturbed_mean")
-#: A gain under this share of the error is no reason to prefer a method, however certain it is.
-_NEGLIGIBLE = 0.005
+#: Within this share of our error, a method that is not clearly different counts as being as good.
+_CLOSE = 0.05
 
 
 def worst_fifth(mse: pd.Series) -> float:
@@ -46,7 +47,8 @@ def summary(table: pd.DataFrame, *, response: str | None = None, level: float = 
     `difference`, `difference_low`, `difference_high`
         The method's MSE less ours, with a paired t-interval over perturbations.
     `verdict`
-        `"worse than cirrl"`, `"as good as cirrl"` or `"better than cirrl"`.
+        `"worse than cirrl"` or `"better than cirrl"` where the interval excludes zero. Otherwise `"as good as cirrl"`,
+        or `"not clearly worse"` if the mean is over 5% higher.
 
     Examples
     --------
@@ -65,17 +67,14 @@ def summary(table: pd.DataFrame, *, response: str | None = None, level: float = 
         {"mean_mse": mse.mean(), "worst_fifth_mse": mse.apply(worst_fifth), "difference": gaps.mean()}
     )
     result["difference_low"], result["difference_high"] = result["difference"] - margin, result["difference"] + margin
-    matters = result["difference"].abs() > _NEGLIGIBLE * mse[OURS].mean()
-    result["verdict"] = np.select(
-        [
-            result.index.isin([OURS, NOISE_FLOOR]),
-            margin.isna(),
-            matters & (result["difference_low"] > 0),
-            matters & (result["difference_high"] < 0),
-        ],
-        ["", "too few perturbations to tell", "worse than cirrl", "better than cirrl"],
-        "as good as cirrl",
-    )
+    matters = result["difference"].abs() > NEGLIGIBLE_GAIN * mse[OURS].mean()
+    verdicts = {
+        "": result.index.isin([OURS, NOISE_FLOOR]),
+        "worse than cirrl": matters & (result["difference_low"] > 0),
+        "better than cirrl": matters & (result["difference_high"] < 0),
+        "as good as cirrl": result["difference"] <= _CLOSE * mse[OURS].mean(),
+    }
+    result["verdict"] = np.select(list(verdicts.values()), list(verdicts), "not clearly worse")
     return result.iloc[np.lexsort((result["mean_mse"], result.index == NOISE_FLOOR))]
 
 
@@ -83,16 +82,13 @@ def _sentence(response: str, result: pd.DataFrame, n_perturbations: int) -> str:
     mse = result.loc[OURS, "mean_mse"]
     start = f"{response}: cirrl's mean MSE is {mse:.4g} over {n_perturbations:,} unseen perturbations."
     verdicts = result["verdict"].drop([OURS, OURS_POOLED, NOISE_FLOOR], errors="ignore")
-    if n_perturbations < 2 or verdicts.empty:
-        return f"{start} That is too little to compare methods on."
-    if (verdicts[verdicts.index.isin(_MEANS)] != "worse than cirrl").any():
+    if verdicts.empty:
+        return start
+    if verdicts[verdicts.index.isin(_MEANS)].isin(["as good as cirrl", "better than cirrl"]).any():
         start += " The mean is not beaten: predicting a constant does as well."
     findings = [
-        f"{opening}: {', '.join(names)}."
-        for opening, verdict in (
-            ("Better than cirrl", "better than cirrl"),
-            ("As good, within the uncertainty", "as good as cirrl"),
-        )
+        f"{verdict.capitalize()}: {', '.join(names)}."
+        for verdict in ("better than cirrl", "as good as cirrl", "not clearly worse")
         if len(names := verdicts.index[verdicts == verdict])
     ]
     return " ".join([start, *(findings or ["It beats every baseline."])])

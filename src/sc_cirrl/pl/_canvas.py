@@ -106,7 +106,7 @@ class Canvas:
         self.ax.set_xscale("function", functions=(np.arcsinh, np.sinh))
         ticks = [gamma for gamma in (0, 0.5, 1, 2, 5, 10, 20, 50, 100) if min(gammas) <= gamma <= max(gammas)]
         self.ax.set_xticks(ticks, [f"{gamma:g}" for gamma in ticks])
-        self.ax.set_xlabel("γ")
+        self.ax.set(xlabel="γ", xlim=np.sinh(np.arcsinh([min(gammas), max(gammas)]) + np.array([-0.1, 0.1])))
 
     def close(self, title: str, **labels: str) -> Axes | Figure:
         """Add the titles, keep users' labels from being read as mathematics, and show."""

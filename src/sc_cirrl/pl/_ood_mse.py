@@ -50,7 +50,14 @@ def ood_mse(
         step = 1 if is_named else max(1, min(n / 5 / len(rows), n / 40))  # a small group still gets room
         x = start + step * np.arange(len(rows))
         start = x[-1] + max(1.5, n / 25)
-        ax.vlines(x, rows["mse_low"], rows["mse_high"], color=colour, alpha=0.45 if is_named else 0.12, linewidth=1)
+        ax.vlines(
+            x,
+            rows["mse_low"],
+            rows["mse_high"],
+            color=colour,
+            alpha=0.45 if is_named else min(0.3, 80 / n),
+            linewidth=1,
+        )
         if split == "train":
             ax.plot(
                 x,
@@ -96,9 +103,9 @@ def ood_mse(
                 rotation=90,
                 fontsize="x-small" if n > 30 else "small",
             )
-        span = errors["mse"].max() - errors["mse"].min()
-        if errors["mse_high"].max() > errors["mse"].max() + 3 * span > errors["mse"].max():  # a tiny group's interval
-            ax.set_ylim(0.5 * errors["mse"].min(), errors["mse"].max() + 3 * span)
+        top = 1.5 * np.nanmax(errors[["mse", "left_out_mse"]].replace(np.inf, np.nan))
+        if errors["mse_high"].max() > top > 0:  # tiny groups' intervals would flatten the rest
+            ax.set_ylim(0.5 * errors["mse"].min(), top)
     canvas.error_axis(errors["mse"])
     canvas.own_legend()
     xlabel = "" if is_named else "perturbations, by error"
