@@ -46,13 +46,39 @@ class Screen:
 
 
 SCREENS = {
-    "RPE1": Screen("replogle2022_rpe1.h5ad", "gene", "non-targeting", "PTMA ACTB RPL7 RPS13 CFL1 TPT1 PKM PFN1 RPL23 EIF1", log1p=False),
+    "RPE1": Screen(
+        "replogle2022_rpe1.h5ad",
+        "gene",
+        "non-targeting",
+        "PTMA ACTB RPL7 RPS13 CFL1 TPT1 PKM PFN1 RPL23 EIF1",
+        log1p=False,
+    ),
     "Ishikawa": Screen("ishikawa2023_ipsc.h5ad", "ko_gene", "control", "UTF1 ID1 ID3 SOX3 CITED2"),
-    "Papalexi": Screen("papalexi2021_thp1.h5ad", "grna_target", "non-targeting", "PSMB9 UBE2L6 STAT1 JAK2 TNFRSF14", depth_key="response_n_umis"),
+    "Papalexi": Screen(
+        "papalexi2021_thp1.h5ad",
+        "grna_target",
+        "non-targeting",
+        "PSMB9 UBE2L6 STAT1 JAK2 TNFRSF14",
+        depth_key="response_n_umis",
+    ),
     "Sachs": Screen("sachs2005_flow.h5ad", "condition", "cd3_cd28", "raf mek plc pip2 pip3 erk akt pka pkc p38 jnk"),
-    "Norman": Screen("originals/norman_mcfaline_perturbench_devel.h5ad", "condition", "control", "HBZ H4C3 HBG2 AVP TOP2A", log1p=False, query="dataset == 'norman19'"),
-    "McFaline": Screen("originals/norman_mcfaline_perturbench_devel.h5ad", "condition", "control", "IGFBP5 HMGA2 FN1 SPARC TIMP3", log1p=False, query="dataset == 'mcfaline23'"),
-}  # fmt: skip
+    "Norman": Screen(
+        "originals/norman_mcfaline_perturbench_devel.h5ad",
+        "condition",
+        "control",
+        "HBZ H4C3 HBG2 AVP TOP2A",
+        log1p=False,
+        query="dataset == 'norman19'",
+    ),
+    "McFaline": Screen(
+        "originals/norman_mcfaline_perturbench_devel.h5ad",
+        "condition",
+        "control",
+        "IGFBP5 HMGA2 FN1 SPARC TIMP3",
+        log1p=False,
+        query="dataset == 'mcfaline23'",
+    ),
+}
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 _MAX_AUTO_LATENTS = 12
 _MAX_CELLS, _MIN_CELLS = 12_000, 500
 #: A missing latent leaves some direction almost wholly unexplained; noise and a rough decoder leave far less.
-_MAX_UNEXPLAINED = 0.75
+_MAX_UNEXPLAINED, _HOPELESS = 0.75, 0.97
 #: Non-Gaussianity is about 1 for Gaussian latents, and grows with the number of cells for any others.
 _GAUSSIAN_ENOUGH, _MAX_NON_GAUSSIANITY = 1.5, 2.5
 #: Noise that is this share of the latents' variance or more makes them Gaussian whatever the truth.
@@ -105,8 +105,8 @@ def _unmix(
     shrink: bool,
     training: Training,
     rng: np.random.Generator,
-) -> tuple[np.ndarray, "Unmixing"]:
-    """The most Gaussian linear chart, of this size or, with `shrink`, of the least size that explains the cells.
+) -> tuple[list[np.ndarray], "Unmixing"]:
+    """The most Gaussian linear charts, of this size or, with `shrink`, of the least size that explains the cells.
 
     Lowers `losses` where it finds better charts.
     """
@@ -119,16 +119,19 @@ def _unmix(
         # Noise biases the polynomial decoder's chart more than the first one, which shows as lost Gaussianity.
         of_exact, of_first = (unmixing.non_gaussianity(u @ candidate) for candidate in (exact, chart))
         if min(of_exact, of_first) < _GAUSSIAN_ENOUGH:
-            return exact if of_exact < min(1.1 * of_first, _GAUSSIAN_ENOUGH) else chart, unmixing
+            return [exact if of_exact < min(1.1 * of_first, _GAUSSIAN_ENOUGH) else chart], unmixing
+    charts = [chart]
     for smaller_size in range(size, 0 if shrink else size - 1, -1):
+        if losses[smaller_size] > _HOPELESS:
+            break
         smaller = Unmixing.of(u, cells.y, cells.env, smaller_size, rng)
-        found = smaller.search(chart[:, :smaller_size], training, rng) if smaller_size < rank else chart
-        loss = unexplained(u, found, rng)[-1]
+        found = smaller.search(charts[0][:, :smaller_size], training, rng) if smaller_size < rank else charts
+        loss = unexplained(u, found[0], rng)[-1]
         losses[smaller_size] = min(loss, losses[smaller_size])
         if loss >= _MAX_UNEXPLAINED:
             break
-        chart, unmixing = found, smaller
-    return chart, unmixing
+        charts, unmixing = found, smaller
+    return charts, unmixing
 
 
 def recover(cells: Cells, n_latent: int | None, training: Training, rng: np.random.Generator) -> Representation | None:
@@ -148,14 +151,15 @@ def recover(cells: Cells, n_latent: int | None, training: Training, rng: np.rand
     if chart is None or _latent_noise(x, u, chart.shape[1]) > _MAX_LATENT_NOISE:
         return None
 
-    chart, unmixing = _unmix(u, chart, cells, losses, shrink=n_latent is None, training=training, rng=rng)
-    rank, size = chart.shape
+    charts, unmixing = _unmix(u, chart, cells, losses, shrink=n_latent is None, training=training, rng=rng)
+    rank, size = (chart := charts[0]).shape
     trace = [unmixing.non_gaussianity(u @ chart)]
     encoder = RecoveredEncoder(mean, whitening @ chart, np.empty((len(mean), 0)), np.empty(0), np.empty((0, size)))
     if size < rank and trace[0] > _GAUSSIAN_ENOUGH:
-        bends, wide = unmixing.bend(u, chart, trace, rng)
-        kink_output, through_u, _ = np.split(bends.mixing @ wide[rank:], [len(bends.kink_bias), -1])
-        linear = whitening @ (wide[:rank] + through_u)
+        bent = unmixing.best_bent(u, charts, rng)
+        bends, trace = bent.bends, bent.trace
+        kink_output, through_u, _ = np.split(bends.mixing @ bent.nonlinear, [len(bends.kink_bias), -1])
+        linear = whitening @ (bent.linear + through_u)
         encoder = RecoveredEncoder(mean, linear, whitening @ bends.kink_weight, bends.kink_bias, kink_output)
     z = encoder(cells.x)
     score = unmixing.non_gaussianity(z)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
-from sc_cirrl._model._decoder import soft_kinks
+from sc_cirrl._model._decoder import residuals, soft_kinks
 from sc_cirrl._model._gaussianity import Gaussianity, equal_groups, standardise
 from sc_cirrl._model._linear import principal_axes
 from sc_cirrl._model._manifold import lbfgs
@@ -13,6 +13,8 @@ from sc_cirrl._model._training import Losses, Weights, descend, tensor, threads
 from sc_cirrl._model._types import Training
 
 _N_RESTARTS, _N_POLISHED = 16, 3
+#: Charts whose least canonical correlation is above this count as one.
+_SAME_CHART = 0.97
 _CELLS_PER_STEP = 750
 _RECONSTRUCTION_WEIGHT = 3.0
 _BENDS_PER_LATENT, _MAX_BENDS = 12, 48
@@ -46,6 +48,17 @@ class Bends:
 
     def __call__(self, u: np.ndarray) -> np.ndarray:
         return np.column_stack([soft_kinks(u @ self.kink_weight + self.kink_bias), u, np.ones(len(u))]) @ self.mixing
+
+
+@dataclass(frozen=True)
+class Bent:
+    """Latents u @ linear + bends(u) @ nonlinear, the non-Gaussianity on the way there, and the final loss."""
+
+    bends: Bends
+    linear: np.ndarray
+    nonlinear: np.ndarray
+    trace: list[float]
+    loss: float
 
 
 @dataclass(frozen=True)
@@ -99,8 +112,8 @@ class Unmixing:
         gaussianity = self._non_gaussianity(z.view(len(z), *u.shape[:2], -1), groups)
         return {"loss": gaussianity.log() + _RECONSTRUCTION_WEIGHT * reconstruction, "gaussianity": gaussianity}
 
-    def search(self, chart: np.ndarray, training: Training, rng: np.random.Generator) -> np.ndarray:
-        """The best linear chart from many starts, trained together on a few groups a step and then polished."""
+    def search(self, chart: np.ndarray, training: Training, rng: np.random.Generator) -> list[np.ndarray]:
+        """The best few linear charts, best first, from many starts trained together on a few groups a step."""
         rank, n_latent = chart.shape
         starts = rng.normal(size=(_N_RESTARTS, rank, n_latent)) * np.exp(-np.arange(rank) / (2 * n_latent))[:, None]
         starts[0], starts[1] = chart, np.eye(rank, n_latent)
@@ -119,12 +132,15 @@ class Unmixing:
             device=torch.device("cpu"),
         )
         candidates = np.linalg.qr(np.concatenate([chart[None], found.weights["chart"]])).Q
-        polished = np.array([self.polish(candidate, 25) for candidate in self._best(candidates, _N_POLISHED)])
-        return self._best(polished, 1)[0]
+        distinct: list[np.ndarray] = []
+        for candidate in self._ranked(list(candidates)):
+            if all(np.linalg.norm(candidate.T @ other, -2) < _SAME_CHART for other in distinct):
+                distinct.append(candidate)
+        return self._ranked([self.polish(candidate, 25) for candidate in distinct[:_N_POLISHED]])
 
-    def _best(self, charts: np.ndarray, n: int) -> np.ndarray:
+    def _ranked(self, charts: list[np.ndarray]) -> list[np.ndarray]:
         with threads(1):
-            return charts[np.argsort([self._losses(tensor(chart[None]))["loss"].item() for chart in charts])[:n]]
+            return sorted(charts, key=lambda chart: self._losses(tensor(chart[None]))["loss"].item())
 
     def polish(
         self, chart: np.ndarray, n_steps: int, penalty: np.ndarray | float = 0.0, trace: list[float] | None = None
@@ -143,12 +159,22 @@ class Unmixing:
         with threads(1):
             return np.linalg.qr(lbfgs(objective, chart, n_steps)).Q
 
-    def bend(
-        self, u: np.ndarray, chart: np.ndarray, trace: list[float], rng: np.random.Generator
-    ) -> tuple[Bends, np.ndarray]:
-        """Let the latents depend on nonlinear features too. Return those, and the chart over (u, features)."""
+    def bend(self, u: np.ndarray, chart: np.ndarray, rng: np.random.Generator) -> "Bent":
+        """Let the latents depend on nonlinear features too."""
         bends = Bends.along(u, chart, rng)
-        wider = replace(self, u=tensor(np.hstack([u, bends(u)])[self.rows]))
+        features = np.hstack([u, bends(u)])
         start = np.vstack([chart, np.zeros((len(bends.roughness), chart.shape[1]))])
         penalty = np.append(np.zeros(len(chart)), _BEND_PENALTY * bends.roughness * 10_000 / self.rows.size)
-        return bends, wider.polish(start, _BEND_STEPS, penalty, trace)
+        trace: list[float] = []
+        wide = replace(self, u=tensor(features[self.rows])).polish(start, _BEND_STEPS, penalty, trace)
+        left = residuals(features @ wide, u, rng)
+        loss = (
+            np.log(self.non_gaussianity(features @ wide) + (penalty @ wide**2).sum())
+            + _RECONSTRUCTION_WEIGHT * left.var()
+        )
+        return Bent(bends, *np.split(wide, [len(chart)]), trace, loss)
+
+    def best_bent(self, u: np.ndarray, charts: list[np.ndarray], rng: np.random.Generator) -> "Bent":
+        """Bend each chart, as the best linear one need not bend best; then bend the winner's linear part afresh."""
+        best = min((self.bend(u, chart, rng) for chart in charts), key=lambda bent: bent.loss)
+        return min(best, self.bend(u, np.linalg.qr(best.linear).Q, rng), key=lambda bent: bent.loss)
