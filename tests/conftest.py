@@ -1,3 +1,5 @@
+import warnings
+
 import matplotlib.pyplot as plt
 import numpy as np
 import pytest
@@ -35,6 +37,16 @@ def fitted(fitted_once):
 @pytest.fixture(scope="session")
 def comparison(original):
     return sc_cirrl.tl.cross_validate(original, env_key="target", response="fitness", n_folds=3, gammas=[0, 1, 2])
+
+
+@pytest.fixture
+def mudata():
+    warnings.filterwarnings("ignore", module="mudata")
+    try:
+        import mudata
+    except TypeError:
+        pytest.skip("mudata 0.4.1 cannot be imported beside anndata 0.14")
+    return mudata
 
 
 @pytest.fixture(autouse=True)

@@ -3,7 +3,6 @@ import subprocess
 import sys
 
 import anndata as ad
-import mudata
 import numpy as np
 import pandas as pd
 import pytest
@@ -12,7 +11,7 @@ from helpers import predicted, relabel
 from sc_cirrl import cli
 from sc_cirrl._shell import _output
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*[Zz]arr.*", "ignore::FutureWarning:mudata")
+pytestmark = pytest.mark.filterwarnings("ignore:.*[Zz]arr.*")
 FIT = ["--env-key", "target", "--response", "fitness"]
 
 
@@ -47,7 +46,7 @@ def test_fit_then_predict(screen, counts, tmp_path):
         )
 
 
-def test_cross_validate_reads_a_layer_of_an_h5mu_file(counts, tmp_path, capsys):
+def test_cross_validate_reads_a_layer_of_an_h5mu_file(counts, mudata, tmp_path, capsys):
     rna = ad.AnnData(np.zeros(counts.shape), obs=counts.obs[[]], var=counts.var[[]], layers={"counts": counts.X})
     mdata = mudata.MuData({"rna": rna, "adt": ad.AnnData(counts.obs[["score"]].set_axis(["CD86"], axis=1))})
     mdata.obs["target"] = counts.obs["target"]

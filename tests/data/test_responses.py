@@ -1,5 +1,4 @@
 import anndata as ad
-import mudata
 import numpy as np
 import pandas as pd
 import pytest
@@ -20,8 +19,7 @@ def test_a_response_inside_the_embedding_is_no_predictor(counts):
     assert set(get.gene_effects(fit(counts, response="CD86", obsm="protein")).index) == {"CD3", "CD4"}
 
 
-@pytest.mark.filterwarnings("ignore::FutureWarning:mudata")
-def test_a_protein_in_another_modality(counts):
+def test_a_protein_in_another_modality(counts, mudata):
     counts.obs["fitness"] = counts.obs["fitness"].astype(np.float32)
     protein = ad.AnnData(counts.obs[["fitness"]].set_axis(["CD86"], axis=1).iloc[:99:-1])
     rna = ad.AnnData(counts.X, obs=counts.obs[[]], var=counts.var[[]])
