@@ -14,7 +14,7 @@ from _common import DATA, in_parallel, show
 from sc_cirrl import get, pl, sim, tl
 
 FIGURES = Path(__file__).parents[1] / "docs" / "figures"
-SEEDS, ETAS, ALPHAS = range(5), [0, 1, 2, 5, 10, 20], [0, 0.001, 0.01, 0.1, 1, 10]
+SEEDS, ETAS, ALPHAS = range(5), [1, 2, 5, 10, 20], [0, 0.001, 0.01, 0.1, 1, 10]
 GAMMAS, DATASETS = [0, 0.5, 1, 2, 5, 10, 20, 50], ("simulation", "RPE1")
 NEURAL: dict[str, Any] = {"baselines": ["erm", "irm"], "simple_baselines": False}
 COLOURS = {"default": "#0072B2", "equation 4": "#D55E00", "erm": "#E69F00", "irm": "#009E73", "oracle": "#222222"}
@@ -107,7 +107,7 @@ def draw_methods(ax: plt.Axes, rows: pd.DataFrame, x: str) -> None:
             ax.fill_between(
                 by_x.min().index, by_x.quantile(0.25), by_x.quantile(0.75), color=colour, alpha=0.15, linewidth=0
             )
-    ax.set(ylabel="MSE over the oracle's at γ = η (median, quartiles)")
+    ax.set(ylabel="MSE / oracle (median, quartiles)")
     ax.legend(frameon=False)
 
 
@@ -177,7 +177,7 @@ def figure_5() -> None:
     for (top, bottom), name in zip(axes.T, DATASETS, strict=True):
         for column, label in (("train", "training perturbations"), ("test", "held out")):
             top.plot([f"{alpha:g}" for alpha in ALPHAS], finals.loc[name, column], "o-", label=label)
-        top.set(title=name, xlabel="α", ylabel="median MSE at γ = 10", ylim=0)
+        top.set(title=name, xlabel="α", ylabel="median MSE at γ = 10", ylim=(0, 1.15 * finals.loc[name, "test"].max()))
         for alpha, rows in runs[runs["data"] == name].groupby("alpha"):
             bottom.plot(rows.groupby("step")["dpa"].median(), label=f"α = {alpha:g}")
         bottom.set(xlabel="step", ylabel="median L_DPA")

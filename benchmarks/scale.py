@@ -16,6 +16,7 @@ import anndata as ad
 import numpy as np
 import pandas as pd
 from _common import judge, show, timed
+from scipy import sparse
 
 from sc_cirrl import get, pl, sim, tl
 
@@ -75,13 +76,12 @@ def peer(path: Path, name: str) -> dict[str, float]:
     """Load, normalise, fit and predict, as a user of that library would."""
     from lightgbm import LGBMRegressor
     from sklearn.linear_model import Ridge
-    from sklearn.preprocessing import normalize
 
     row = {}
 
     def run() -> None:
         adata = ad.read_h5ad(path)
-        x = (normalize(adata.X, "l1", copy=False) * np.float32(adata.obs["depth"].median())).log1p()
+        x = (sparse.diags(np.float32(adata.obs["depth"].median() / adata.obs["depth"])) @ adata.X).log1p()
         y, is_held = adata.obs["fitness"], adata.obs["target"].isin(HOLDOUT).to_numpy()
         model = Ridge(1000) if name == "ridge" else LGBMRegressor(n_estimators=300, num_leaves=15, verbose=-1)
         errors = (model.fit(x[~is_held], y[~is_held]).predict(x) - y) ** 2

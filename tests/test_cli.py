@@ -106,3 +106,14 @@ def test_a_run_stopped_while_writing_keeps_the_earlier_results(screen, tmp_path,
 def test_the_installed_command_has_help():
     command = [sys.executable, "-c", "import sys, sc_cirrl.cli; sys.exit(sc_cirrl.cli.main())", "fit", "--help"]
     assert "--env-key" in subprocess.run(command, check=True, capture_output=True, text=True).stdout
+
+
+@pytest.mark.parametrize("damage", ["missing", "cut short"])
+def test_a_damaged_zarr_store_is_refused(counts, tmp_path, damage, capsys):
+    counts.write_zarr(store := tmp_path / "a.zarr")
+    chunk = max(
+        (path for path in (store / "X" / "data").rglob("[0-9]") if path.is_file()), key=lambda path: path.stat().st_size
+    )
+    chunk.unlink() if damage == "missing" else chunk.write_bytes(chunk.read_bytes()[:100])
+    assert run("fit", store, *FIT, "--out", tmp_path / "out") == 1
+    assert "truncated" in capsys.readouterr().err

@@ -12,7 +12,7 @@ from anndata import AnnData
 from sc_cirrl._data._batches import Batches
 from sc_cirrl._data._features import Features
 from sc_cirrl._data._labels import Labelling
-from sc_cirrl._data._screen import as_list, column
+from sc_cirrl._data._screen import as_list, column, modalities
 from sc_cirrl._messages import listing
 from sc_cirrl._model._ensemble import EnsembleEncoder
 from sc_cirrl._model._head import Head
@@ -109,13 +109,9 @@ def _typed(kind: Any, value: Any) -> Any:
     return kind(value) if kind in (int, float, bool, str, dict) else value
 
 
-def _holders(data: Any) -> list[AnnData]:
-    return list(data.mod.values()) if hasattr(data, "mod") else [data]
-
-
 def model_keys(data: Any) -> list[str]:
     """The keys of every model in an AnnData or in a MuData's modalities."""
-    entries = [entry for adata in _holders(data) for entry in adata.uns.items()]
+    entries = [entry for adata in modalities(data).values() for entry in adata.uns.items()]
     return [
         key for key, value in entries if isinstance(value, dict) and {"format_version", "coef", "recipe"} <= set(value)
     ]
@@ -129,7 +125,7 @@ def find(data: Any, key: str | None) -> tuple[AnnData, str]:
     key = key or (keys[0] if len(keys) == 1 else DEFAULT_KEY)
     if key not in keys:
         raise KeyError(f"Choose a model with `key=`: {listing(keys)}.")
-    return next(adata for adata in _holders(data) if key in model_keys(adata)), key
+    return next(adata for adata in modalities(data).values() if key in model_keys(adata)), key
 
 
 def find_all(data: Any, keys: str | Sequence[str] | None) -> list[tuple[AnnData, str]]:

@@ -27,7 +27,13 @@ def long_indices(x):
     return x
 
 
+def split_entries(x):
+    """Each count stored as two entries."""
+    return sparse.csr_matrix((np.repeat(x.data / 2, 2), np.repeat(x.indices, 2), 2 * x.indptr), shape=x.shape)
+
+
 FORMS = {
+    "duplicate entries": split_entries,
     "dense": lambda x: x.toarray(),
     "fortran": lambda x: x.toarray(order="F"),
     "float64": lambda x: x.astype(np.float64),

@@ -144,3 +144,9 @@ def test_padding_with_uninformative_genes_costs_nothing():
     )
     assert wide < 1.03 * plain
     assert get.gene_effects(padded).index.isin(noise.var_names).sum() < 10
+
+
+def test_a_sample_skips_cells_whose_gene_response_is_missing(logged):
+    rest = fit(logged[::2].copy(), response="gene20", max_cells=400)
+    logged.X[1::2, 20] = np.nan
+    assert_same_model(fit(logged, response="gene20", max_cells=400), rest)

@@ -1,6 +1,7 @@
 """One iterator over row blocks, for every kind of storage."""
 
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, TypeAlias, TypeVar
@@ -35,6 +36,14 @@ def stored_values(block: Block) -> np.ndarray:
 def take_columns(block: Block, columns: np.ndarray) -> Block:
     """A copy of some columns, in row-major order whatever the storage, so that sums round alike."""
     return block.take(columns, axis=1) if isinstance(block, np.ndarray) else block[:, columns]
+
+
+@contextmanager
+def _naming_damage() -> Iterator[None]:
+    try:
+        yield
+    except (OSError, RuntimeError, ValueError) as error:
+        raise ValueError(f"The matrix cannot be read; its file may be truncated, damaged or closed: {error}") from error
 
 
 @dataclass(frozen=True)
@@ -115,6 +124,7 @@ class Matrix:
             return max(1, n_rows // chunks[0]) * chunks[0]
         return n_rows
 
+    @_naming_damage()
     def _cut(self, positions: np.ndarray) -> tuple[Any, np.ndarray | None]:
         """The piece of the array to read, and the rows of it that are wanted."""
         start, stop = int(positions[0]), int(positions[-1]) + 1
@@ -133,9 +143,15 @@ def _apply(
     wanted: np.ndarray | None,
     scheduler: str | None,
 ) -> Result:
-    block = piece.compute(scheduler=scheduler) if hasattr(piece, "compute") else piece
-    block = sparse.csr_array(block) if sparse.issparse(block) else np.asarray(block)
+    with _naming_damage():
+        block = piece.compute(scheduler=scheduler) if hasattr(piece, "compute") else piece
+        block = sparse.csr_array(block) if sparse.issparse(block) else np.asarray(block)
+        if not isinstance(block, np.ndarray):
+            block.check_format()
     block = block if wanted is None else block[wanted]
+    if not (isinstance(block, np.ndarray) or block.has_canonical_format):
+        block = block.copy()
+        block.sum_duplicates()  # the transform acts on each stored value
     with np.errstate(over="ignore"):  # too large for float32 becomes inf, which is refused by name
         block = block.astype(np.float32, copy=False)
     return function(cells, block)

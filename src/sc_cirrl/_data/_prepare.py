@@ -76,35 +76,38 @@ def _check_sample(x: np.ndarray, y: np.ndarray, response: str) -> None:
         raise ValueError("Every predictor is constant in the training cells.")
 
 
+def _split(problem: Problem, usable: np.ndarray, is_held: np.ndarray, options: "Options") -> tuple[Split, np.ndarray]:
+    """The split, and the positions of the training sample."""
+    split = Split.of(
+        problem.labels,
+        usable=usable,
+        is_held=is_held,
+        is_own=problem.is_own,
+        train_own=options.objective == "paper",
+        min_cells=options.min_cells,
+    )
+    if problem.batch_names is not None:
+        require_controls(problem.cells[split.env == 0], problem.batch_names, True, options.min_cells)
+    return split, split.sample(options.max_cells, np.random.default_rng(options.rng).spawn(2)[0])
+
+
 def prepare(problem: Problem, is_held: np.ndarray, options: "Options", client: Any) -> Prepared:
     source = problem.embedding or problem.genes
     assert source is not None
-    cells, genes = problem.cells, problem.genes
-    usable = np.ones(len(cells), bool) if problem.response_is_gene else cells["y"].notna().to_numpy(copy=True)
-    n_values = min(len(cells), options.max_cells) * (3 * min(len(source.reader.columns), MAX_PREDICTORS) + 1000)
+    cells, genes, reader = problem.cells, problem.genes, source.reader
+    n_values = min(len(cells), options.max_cells) * (3 * min(len(reader.columns), MAX_PREDICTORS) + 1000)
     require_memory(4 * n_values + 400 * len(cells), "This fit", "Lower `max_cells`.")
 
-    while True:  # a gene response is known to be missing only once it has been read
-        split = Split.of(
-            problem.labels,
-            usable=usable,
-            is_held=is_held,
-            is_own=problem.is_own,
-            train_own=options.objective == "paper",
-            min_cells=options.min_cells,
-        )
-        if problem.batch_names is not None:
-            require_controls(cells[split.env == 0], problem.batch_names, True, options.min_cells)
-        sample_rng, fold_rng = np.random.default_rng(options.rng).spawn(2)
-        rows = split.sample(options.max_cells, sample_rng)
-        cached = (genes or source).matrix.cache(cells.iloc[rows], client)
-        if genes is None:
-            reader = source.reader
-            break
+    usable = cells["y"].notna().to_numpy() | problem.response_is_gene
+    split, rows = _split(problem, usable, is_held, options)
+    cached = (genes or source).matrix.cache(cells.iloc[rows], client)
+    if genes is not None:
         facts = survey(cached, genes.reader, cells.iloc[rows], client)
-        if facts["has_response"].all():
-            break
-        usable[facts.index[~facts["has_response"]]] = False
+        if not facts["has_response"].all():  # a gene is known to have missing values only once it has been read
+            facts = survey(genes.matrix, genes.reader, cells[split.env >= 0], client)
+            usable[facts.index] = facts["has_response"]
+            split, rows = _split(problem, usable, is_held, options)
+            facts, cached = facts.loc[rows], genes.matrix
     _log_split(problem, split, options)
 
     response_features = None
@@ -122,7 +125,7 @@ def prepare(problem: Problem, is_held: np.ndarray, options: "Options", client: A
     logger.info(
         f"Using {len(reader.columns):,} of {len(source.reader.columns):,} possible predictors, in {len(rows):,} cells."
     )
-    batches, cells = None, cells.assign(fold=split.folds(fold_rng), offset=0.0)
+    batches, cells = None, cells.assign(fold=split.folds(np.random.default_rng(options.rng).spawn(2)[1]), offset=0.0)
     if problem.batch_names is not None:
         batches = Batches.fit(source.matrix, reader, cells[split.env == 0], problem.batch_names, client)
         reader, cells["offset"] = replace(reader, batch_offset=batches.x_offset), batches.y_offset[cells["batch"]]

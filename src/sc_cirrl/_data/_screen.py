@@ -1,6 +1,6 @@
 """Uniform access to an AnnData, lazy or not, or to one modality of a MuData."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,6 +24,15 @@ def column(frame: Any, key: str) -> pd.Series:
     return frame[key] if isinstance(frame, pd.DataFrame) else frame[[key]].to_memory()[key]
 
 
+def modalities(data: Any) -> Mapping[str, AnnData]:
+    """The AnnData objects of a MuData, or an AnnData as the only one."""
+    if isinstance(data, AnnData):
+        return {"": data}
+    if not isinstance(getattr(data, "mod", None), Mapping):
+        raise TypeError(f"Expected an AnnData or a MuData, not {type(data).__name__}.")
+    return data.mod
+
+
 @dataclass(frozen=True)
 class Screen:
     """The AnnData that holds the predictors, and the MuData around it if there is one."""
@@ -35,9 +44,7 @@ class Screen:
     def of(cls, data: Any, modality: str | None = None) -> "Screen":
         if isinstance(data, AnnData):
             return cls(data)
-        if not hasattr(data, "mod"):
-            raise TypeError(f"Expected an AnnData or a MuData, not {type(data).__name__}.")
-        usual = [name for name in data.mod if name.casefold() in ("rna", "gex") or len(data.mod) == 1]
+        usual = [name for name in modalities(data) if name.casefold() in ("rna", "gex") or len(data.mod) == 1]
         name = modality or next(iter(usual), None)
         if name not in data.mod:
             raise KeyError(f"Name the modality that holds the predictors with `modality=`: {listing(data.mod)}.")

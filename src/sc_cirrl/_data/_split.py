@@ -100,9 +100,9 @@ class Split:
         min_cells: int,
     ) -> "Split":
         sizes = labels.sizes(usable)
-        if sizes[0] < max(min_cells, 2):
+        if sizes[0] < (needed := max(min_cells, N_INNER_FOLDS)):
             raise ValueError(
-                f"Only {sizes[0]} control cells ({labels.names[0]!r}) have a response; min_cells={min_cells}."
+                f"Only {sizes[0]} control cells ({labels.names[0]!r}) have a response; a fit needs {needed}."
             )
         is_small, is_excluded = sizes < max(min_cells, 1), is_own & (not train_own)
         trains = ~(is_held | is_small | is_excluded)
@@ -124,8 +124,10 @@ class Split:
         """At most `max_cells` training cells, with every perturbation among them and a fifth kept for controls."""
         controls, perturbed = np.flatnonzero(self.env == 0), np.flatnonzero(self.env > 0)
         n_controls = min(len(controls), max(max_cells // 5, max_cells - len(perturbed)))
-        if max_cells - n_controls < len(self.group) or n_controls < 2:
-            raise ValueError(f"max_cells={max_cells} is too few to represent {len(self.group) - 1:,} perturbations.")
+        if max_cells - n_controls < len(self.group) or n_controls < min(len(controls), 10 * N_INNER_FOLDS):
+            raise ValueError(
+                f"max_cells={max_cells} is too few for the controls and {len(self.group) - 1:,} perturbations."
+            )
         chosen = [
             rows[balanced_sample(self.env[rows], size, rng)]
             for rows, size in ((controls, n_controls), (perturbed, max_cells - n_controls))

@@ -136,7 +136,8 @@ def fit_paper(cells: Cells, n_latent: int | None, training: Training, rng: np.ra
             return objective(weights, slice(None))
         return objective(weights, torch.randint(n, (training.batch_size,), generator=generator, device=device))
 
-    n_steps, rate = training.n_steps or 300, training.learning_rate or 0.01
+    # Small sizes converge last, so comparing sizes takes longer.
+    n_steps, rate = training.n_steps or (300 if n_latent else 1000), training.learning_rate or 0.01
     descent = descend(start, losses, n_steps=n_steps, learning_rate=rate, training=training, device=device)
 
     finals, encoders, rows = [], [], slice(None, None, -(-n // _EVALUATION_CELLS))

@@ -150,6 +150,8 @@ def recover(cells: Cells, n_latent: int | None, training: Training, rng: np.rand
     chart, losses = _first_charts(u, n_latent, rng)
     if chart is None or _latent_noise(x, u, chart.shape[1]) > _MAX_LATENT_NOISE:
         return None
+    if np.median(np.unique(cells.env, return_counts=True)[1]) < chart.shape[1] + 5:
+        return None  # environments this small look Gaussian whatever they are
 
     charts, unmixing = _unmix(u, chart, cells, losses, shrink=n_latent is None, training=training, rng=rng)
     rank, size = (chart := charts[0]).shape

@@ -172,7 +172,7 @@ class Unmixing:
             np.log(self.non_gaussianity(features @ wide) + (penalty @ wide**2).sum())
             + _RECONSTRUCTION_WEIGHT * left.var()
         )
-        return Bent(bends, *np.split(wide, [len(chart)]), trace, loss)
+        return Bent(bends, wide[: len(chart)], wide[len(chart) :], trace, loss)
 
     def best_bent(self, u: np.ndarray, charts: list[np.ndarray], rng: np.random.Generator) -> "Bent":
         """Bend each chart, as the best linear one need not bend best; then bend the winner's linear part afresh."""

@@ -10,7 +10,12 @@ import h5py
 
 
 def _on_disk(element: Any) -> Any:
-    return element if hasattr(element, "shape") else ad.io.sparse_dataset(element)
+    if hasattr(element, "shape"):
+        return element
+    # zarr reads a missing chunk as zeros. A sparse matrix stores no zeros, so here it can only be a lost file.
+    if hasattr(values := element["data"], "nchunks") and values.size and values.nchunks_initialized < values.nchunks:
+        raise OSError(f"chunks of {element.name} are missing")
+    return ad.io.sparse_dataset(element)
 
 
 def _anndata(group: Any) -> ad.AnnData:

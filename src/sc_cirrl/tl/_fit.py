@@ -132,7 +132,8 @@ def fit(
     batch_size
         Cells in a step. With `"paper"`, at least the number of cells gives full-batch epochs.
     n_steps
-        Training steps. By default 300 for `"paper"`, and 150 to 3,000 for the ensemble, by the number of cells.
+        Training steps. By default 150 to 3,000 for the ensemble, by the number of cells; for `"paper"`, 300, or
+        1,000 to compare sizes.
     key_added
         The name of the results, `"cirrl"` by default. Several responses get `f"{key_added}_{response}"`.
     rng

@@ -71,6 +71,8 @@ def rank_perturbations(adata: AnnData, *, key: str | None = None, level: float =
         raise ValueError(
             f"Ranking needs {min_cells} controls ({control_name!r}) and a perturbation as large, with a response."
         )
+    floor = 1e-9 * result.model.head.problem.pooled[-1, -1]  # groups with no spread at all would give 0 / 0
+    table = table.assign(variance=table["variance"].clip(lower=floor))
     control, table = table.loc[control_name], table.drop(control_name)
     # A small group that happens to look quiet would give a false discovery, so none counts as quieter than controls.
     own, shared = (
