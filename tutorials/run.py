@@ -20,6 +20,10 @@ def run(path):
     notebook = nbformat.read(path, as_version=4)
     with TemporaryDirectory() as folder:
         NotebookClient(notebook, timeout=600, resources={"metadata": {"path": folder}}).execute()
+    for cell in notebook.cells:  # progress bars are only noise once they have finished
+        cell.get("outputs", [])[:] = [
+            out for out in cell.get("outputs", []) if not out.get("text", "").startswith("\r")
+        ]
     nbformat.write(notebook, HERE.parent / "build" / "tutorials" / path.name)
     print(f"ran {path.name}", flush=True)
 
@@ -28,7 +32,7 @@ if __name__ == "__main__":
     for variable, name in COPIES.items():
         if (copy := HERE.parents[1] / "shared" / "data" / name).exists():
             os.environ.setdefault(variable, str(copy))
-    os.environ["OMP_NUM_THREADS"] = "1"
+    os.environ.update(OMP_NUM_THREADS="1", PYTHONWARNINGS="ignore:IProgress not found")
     (HERE.parent / "build" / "tutorials").mkdir(parents=True, exist_ok=True)
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(run, [Path(name) for name in sys.argv[1:]] or sorted(HERE.glob("*.ipynb"))))

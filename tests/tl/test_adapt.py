@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from helpers import assert_refused, assert_same_predictions, predicted
 
-from sc_cirrl import get, tl
+from sc_cirrl import get, sim, tl
 
 
 @pytest.fixture
@@ -47,3 +47,12 @@ def test_refusals(new, fitted):
     assert_refused(new, "not a column", tl.adapt, reference=fitted, env_key="nope")
     del new.obs["fitness"]
     assert_refused(new, "20 cells are marked as labelled", tl.adapt, labelled="known", **arguments)
+
+
+def test_labels_are_believed_even_if_every_training_perturbation_was_easy():
+    adata = sim.scm(intervene_on_response=False, eta=2, rng=1)
+    adata.obs.loc[adata.obs["env"] == "test", "y"] += 4
+    tl.fit(adata, env_key="env", response="y", holdout="test", gamma=10)
+    new = adata[adata.obs["env"] == "test"].copy()
+    tl.adapt(new, adata, env_key="env", labelled=np.arange(new.n_obs) < 10)
+    assert abs(get.errors(new).loc["test", "bias"]) < 0.6

@@ -14,7 +14,9 @@ _EXTRA_SLOPE, _EXTRA_SLOPE_SD = 0.1, 0.1
 #: Prior standard deviations of the latents' slopes: the ensemble's matter little, the other recipes' may.
 _ENSEMBLE_LATENT_SD, _LATENT_SD = 0.03, 0.3
 #: Most perturbations are as hard as the left-out ones, a few far harder: multiples of their variance, and chances.
-_SCALES, _CHANCES = np.array([0.25, 1, 4, 16, 100]), np.array([0.35, 0.35, 0.2, 0.07, 0.03])
+_SCALES, _CHANCES = np.array([0.25, 1, 4, 16, 100]), np.array([0.35, 0.35, 0.2, 0.07, 0.025])
+#: However easy those were, a new one may move the response directly: that variance, and its chance.
+_SURPRISE, _SURPRISE_CHANCE = 10.0, 0.005
 #: The prior variances of a perturbation's own slopes, on the prediction and on each latent, relative to its offset's.
 _OWN_SLOPE, _OWN_LATENT_SLOPE = 0.3, 0.05
 _TAIL_DOF = 10
@@ -72,8 +74,9 @@ class Adapter:
         xx, xy, yy, n = sums[:, :-1, :-1], sums[:, :-1, -1], sums[:, -1, -1], sums[:, 0, 0]
         relative = np.r_[1, _OWN_SLOPE, np.full(xy.shape[1] - 2, _OWN_LATENT_SLOPE)]
         coefs, log_evidence = [], []
-        for scale, chance in zip(_SCALES, _CHANCES, strict=True):
-            penalty = self.noise_variance / (scale * self.offset_variance * relative)
+        variances = np.append(_SCALES * self.offset_variance, _SURPRISE)
+        for variance, chance in zip(variances, np.append(_CHANCES, _SURPRISE_CHANCE), strict=True):
+            penalty = self.noise_variance / (variance * relative)
             precision = xx + np.diag(penalty)
             coefs.append(np.linalg.solve(precision, xy[..., None])[..., 0])
             misfit = np.maximum(yy - (coefs[-1] * xy).sum(1), 0) / self.noise_variance

@@ -2,6 +2,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+import numpy as np
 from anndata import AnnData
 
 from sc_cirrl._store import read_model
@@ -44,6 +45,10 @@ def elbow(
     canvas.ax.plot(chosen, losses[chosen], "o", color=RED, markerfacecolor="none", markersize=13, markeredgewidth=1.5)
     canvas.ax.set_xticks(losses.index)
     canvas.ax.margins(0.08)
+    if (
+        np.isfinite(losses).all() and np.ptp(losses) < 0.02 * losses.min()
+    ):  # do not magnify differences that mean nothing
+        canvas.ax.set_ylim(0.98 * losses.min(), 1.02 * losses.max())
     return canvas.close(
         f"Latent size: {chosen} in use ({model.recipe} recipe)",
         xlabel="number of latents",
