@@ -8,7 +8,7 @@ from distributed import Client, LocalCluster
 from helpers import QUICK, assert_same_model, assert_same_predictions, fit
 from sklearn.linear_model import Ridge
 
-from sc_cirrl import tl
+from sc_cirrl import cli, tl
 from sc_cirrl._data import _matrix
 
 pytestmark = [
@@ -73,3 +73,14 @@ def test_a_worker_that_dies_mid_run_changes_nothing(counts, client, tmp_path):
     pd.testing.assert_frame_equal(
         survived, tl.cross_validate(counts, **arguments, baselines={"mine": Ridge()}), atol=1e-5
     )
+
+
+def test_the_command_line_uses_a_scheduler(counts, client, tmp_path):
+    counts.write_h5ad(tmp_path / "a.h5ad")
+    before, command = n_tasks(client), ["fit", str(tmp_path / "a.h5ad"), "--env-key", "target", "--response", "fitness"]
+    assert (
+        cli.main([*command, "--n-folds", "2", "--out", str(tmp_path / "out"), "--scheduler", client.scheduler.address])
+        == 0
+    )
+    assert n_tasks(client) > before
+    assert_same_predictions(pd.read_csv(tmp_path / "out" / "predictions.csv")["pred"], fit(counts, n_steps=None))

@@ -1,5 +1,6 @@
 """Opening a screen read-only, with its matrices left on disk."""
 
+import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -35,7 +36,8 @@ def _read(path: Path, files: ExitStack) -> Any:
     if "mod" in root:
         import mudata
 
-        with mudata.set_options(pull_on_update=False):
+        # mudata 0.3 warns that it will stop copying the modalities' columns; the file's own `obs` replaces them.
+        with warnings.catch_warnings(action="ignore", category=FutureWarning):
             mdata = mudata.MuData({name: _anndata(root["mod"][name]) for name in root["mod"]})
         mdata.obs = ad.io.read_elem(root["obs"]).reindex(mdata.obs_names)
         return mdata
