@@ -19,8 +19,9 @@ pytestmark = [
 
 @pytest.fixture(scope="module")
 def client():
+    # A free port for the scheduler's HTTP server, as each test process may start a cluster of its own.
     with (
-        LocalCluster(n_workers=2, threads_per_worker=1, dashboard_address=None, host="127.0.0.1") as cluster,
+        LocalCluster(n_workers=2, threads_per_worker=1, dashboard_address="127.0.0.1:0", host="127.0.0.1") as cluster,
         Client(cluster) as client,
     ):
         yield client
