@@ -143,7 +143,7 @@ def run(task: Task) -> tuple[pd.DataFrame, pd.DataFrame, dict[str, Any]]:
             "under the 90% bound": mse <= get.risk_bound(task.train, level=0.9),
             "cells in 90% intervals": is_inside.groupby(task.test.obs["env"], observed=True).mean()[labels].to_numpy(),
             "covering_gamma": get.shifts(task.test).loc[labels, "covering_gamma"].to_numpy(),
-            "head left out": head_only.left_out(task.train.uns["cirrl"]["gamma"])[0][1:].mean(),
+            "head left out": head_only.left_out_mse(task.train.uns["cirrl"]["gamma"]).mean(),
             "cross-fitted": trained["left_out_mse"].mean(),
         }
     )

@@ -50,7 +50,7 @@ def log_head(model: Model) -> None:
         how = "chosen on left-out perturbations" if head.n_groups >= 3 else "as choosing it takes 3 perturbations"
     limit = f"; stable up to {head.problem.max_gamma:g}" if np.isfinite(head.problem.max_gamma) else ""
     logger.info(f"γ = {model.gamma:g}, {how}{limit}.")
-    ours, of_mean = head.left_out(model.gamma)[0][1:].mean(), head.left_out_mse_of_mean().mean()
+    ours, of_mean = head.left_out_mse(model.gamma).mean(), head.left_out_mse_of_mean().mean()
     verdict = "" if ours < 0.99 * of_mean else " The mean is not beaten."
     logger.info(f"MSE on left-out perturbations: {ours:.4g}, against {of_mean:.4g} for the mean response.{verdict}")
 

@@ -98,12 +98,12 @@ def prepare(problem: Problem, is_held: np.ndarray, options: "Options", client: A
     n_values = min(len(cells), options.max_cells) * (3 * min(len(reader.columns), MAX_PREDICTORS) + 1000)
     require_memory(4 * n_values + 400 * len(cells), "This fit", "Lower `max_cells`.")
 
-    usable = cells["y"].notna().to_numpy() | problem.response_is_gene
+    usable = problem.may_have_response()
     split, rows = _split(problem, usable, is_held, options)
     cached = (genes or source).matrix.cache(cells.iloc[rows], client)
     if genes is not None:
         facts = survey(cached, genes.reader, cells.iloc[rows], client)
-        if not facts["has_response"].all():  # a gene is known to have missing values only once it has been read
+        if not facts["has_response"].all():
             facts = survey(genes.matrix, genes.reader, cells[split.env >= 0], client)
             usable[facts.index] = facts["has_response"]
             split, rows = _split(problem, usable, is_held, options)

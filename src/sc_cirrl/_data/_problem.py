@@ -58,6 +58,10 @@ class Problem:
     def response_is_gene(self) -> bool:
         return self.genes is not None and self.genes.reader.response_column is not None
 
+    def may_have_response(self) -> np.ndarray:
+        """The cells not known to lack the response. A gene's missing values show only once it is read."""
+        return self.cells["y"].notna().to_numpy() | self.response_is_gene
+
     def portable(self) -> "Problem":
         genes, embedding = (s and replace(s, matrix=s.matrix.portable()) for s in (self.genes, self.embedding))
         return replace(self, genes=genes, embedding=embedding)

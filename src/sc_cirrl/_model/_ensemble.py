@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pandas as pd
+from scipy.optimize import nnls
 
 from sc_cirrl._groups import group_means
 from sc_cirrl._model._inputs import N_COMPONENT_INPUTS, N_GENE_INPUTS, Inputs, fit_inputs
@@ -99,8 +100,6 @@ def _shares(parts: Parts, y: np.ndarray, cells: Cells) -> np.ndarray:
     On few cells the networks overfit, and their out-of-fold fit within environments decides. On many it misleads,
     since it judges two networks where twelve will predict, and the networks get the whole share.
     """
-    from scipy.optimize import nnls
-
     unseen = (cells.fold, np.arange(len(y)))
     table = np.column_stack([parts.networks[unseen], parts.ridge[unseen], y])
     table -= group_means(table, cells.env, cells.env.max() + 1)[cells.env]

@@ -161,6 +161,10 @@ class Head:
         mse = np.einsum("ei,eij,ej->e", residual, moments, residual)
         return np.where(np.isnan(mse), np.inf, mse), np.einsum("ei,ei->e", residual, means)
 
+    def left_out_mse(self, gamma: float) -> np.ndarray:
+        """Each perturbation's left-out MSE, without the controls'."""
+        return self.left_out(gamma)[0][1:]
+
     def left_out_mse_of_mean(self) -> np.ndarray:
         """Each perturbation's MSE under the mean response of the other training environments."""
         means, moments = self._cross_fitted_centred
@@ -172,7 +176,7 @@ class Head:
         if self.n_groups < 3:
             return 1.0
         gammas = [1.0, *GAMMAS[(GAMMAS != 1) & (self.problem.max_gamma >= GAMMAS)]]
-        return float(gammas[clearly_best(np.array([self.left_out(gamma)[0][1:] for gamma in gammas]))])
+        return float(gammas[clearly_best(np.array([self.left_out_mse(gamma) for gamma in gammas]))])
 
     def first_latents(self, n_latent: int) -> "Head":
         keep = np.r_[: n_latent + 1, -1]

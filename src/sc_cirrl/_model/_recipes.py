@@ -36,7 +36,7 @@ def _ensemble(
     encoder, history, latents = fit_ensemble(cells, max(sizes), training, rng)
     sums, cross_fitted = (moment_sums(z, cells.y, cells.env, len(group)) for z in latents)
     head = Head(sums, cross_fitted, group, env_weights, SHRINKAGE["ensemble"])
-    errors = np.array([head.first_latents(size).left_out(1)[0][1:] for size in sizes])
+    errors = np.array([head.first_latents(size).left_out_mse(1) for size in sizes])
     elbow = pd.DataFrame({"n_latent": sizes, "loss": errors.mean(1)}).sort_values("n_latent", ignore_index=True)
     return Representation("ensemble", replace(encoder, n_latent=sizes[clearly_best(errors)]), history, elbow)
 

@@ -62,7 +62,7 @@ def _choices(adata: AnnData, key: str | None) -> dict[str, str]:
         "Batches": "none" if model.batches is None else f"{len(model.batches.names):,}, each centred on its controls",
         "Latents": str(len(model.coef)),
         "γ": f"{model.gamma:g}",
-        "Mean MSE on left-out perturbations": f"{head.left_out(model.gamma)[0][1:].mean():.4g}",
+        "Mean MSE on left-out perturbations": f"{head.left_out_mse(model.gamma).mean():.4g}",
         "The same for the mean response": f"{head.left_out_mse_of_mean().mean():.4g}",
         "MSE that 90% of new perturbations stay under": f"{bound:.4g}"
         if bound < float("inf")

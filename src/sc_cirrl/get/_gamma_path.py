@@ -57,7 +57,7 @@ def gamma_path(adata: AnnData, *, gammas: Iterable[float] | None = None, key: st
         coef, intercept = model.head.solve(gamma)
         change = np.r_[intercept - model.intercept, coef - model.coef, 1]
         for split, names, mse in (
-            ("left_out", model.trained[1:], model.head.left_out(gamma)[0][1:]),
+            ("left_out", model.trained[1:], model.head.left_out_mse(gamma)),
             ("holdout", labels[is_held], moments @ change @ change),
         ):
             if len(names):

@@ -26,6 +26,12 @@ def one_response(table: pd.DataFrame, response: str | None) -> pd.DataFrame:
     return table if response is None else table[table["response"] == response]
 
 
+def mse_by_method(rows: pd.DataFrame, gamma: float | None = None) -> pd.DataFrame:
+    """Perturbations × methods, as fitted or at one of the comparison's `gammas`."""
+    chosen = rows["gamma"].isna() if gamma is None else rows["gamma"] == gamma
+    return rows[chosen].pivot(index="perturbation", columns="method", values="mse")
+
+
 def summary(table: pd.DataFrame, *, response: str | None = None, level: float = 0.95) -> pd.DataFrame:
     """Summarise a comparison over its perturbations.
 
@@ -59,8 +65,7 @@ def summary(table: pd.DataFrame, *, response: str | None = None, level: float = 
     'worse than cirrl'
     """
     check_level(level)
-    rows = one_response(table, response)
-    mse = rows[rows["gamma"].isna()].pivot(index="perturbation", columns="method", values="mse")
+    mse = mse_by_method(one_response(table, response))
     gaps = mse.sub(mse[OURS], axis=0)
     margin = stdtrit(gaps.count() - 1, (1 + level) / 2) * gaps.sem()
     result = pd.DataFrame(

@@ -37,7 +37,7 @@ def risk_bound(adata: AnnData, *, level: float = 0.9, key: str | None = None) ->
     """
     check_level(level)
     model = read_model(adata, key)
-    return conformal_bound(model.head.left_out(model.gamma)[0][1:], level)
+    return conformal_bound(model.head.left_out_mse(model.gamma), level)
 
 
 def intervals(adata: AnnData, *, level: float = 0.9, key: str | None = None) -> pd.DataFrame:

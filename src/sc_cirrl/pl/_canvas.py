@@ -57,7 +57,7 @@ class Canvas:
     return_fig: bool
 
     @classmethod
-    def open(cls, ax: Axes | None, show: bool | None, return_fig: bool, size: tuple[float, float] = (6, 4)) -> Canvas:
+    def open(cls, ax: Axes | None, show: bool | None, return_fig: bool, size: tuple[float, float]) -> Canvas:
         if ax is None:
             import matplotlib.pyplot as plt
 
@@ -67,7 +67,7 @@ class Canvas:
         ax.spines[["top", "right"]].set_visible(False)
         return cls(ax, bool(show), return_fig)
 
-    def legend(self, handles: Sequence[Any], labels: Iterable[str], **style: Any) -> None:
+    def legend(self, handles: Sequence[Any], labels: Iterable[str]) -> None:
         """Put a legend beside the axes. Labels are set afterwards, as matplotlib drops those that start with "_"."""
         legend = self.ax.legend(
             handles,
@@ -76,7 +76,6 @@ class Canvas:
             fontsize="small",
             loc="upper left",
             bbox_to_anchor=(1, 1),
-            **style,
         )
         for text, label in zip(legend.get_texts(), labels, strict=True):
             text.set_text(label)

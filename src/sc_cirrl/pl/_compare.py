@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from sc_cirrl._scoring import NOISE_FLOOR, OURS, OURS_POOLED
-from sc_cirrl.get._summary import one_response
+from sc_cirrl.get._summary import mse_by_method, one_response
 from sc_cirrl.pl._canvas import BLUE, GREEN, GREY, INK, PALETTE, RED, Canvas, documented, short
 
 if TYPE_CHECKING:
@@ -75,14 +75,11 @@ def _by_gamma(canvas: Canvas, rows: pd.DataFrame, fixed: pd.DataFrame, paired: b
     gammas = np.unique(varying.loc[varying["method"] == OURS, "gamma"])
     fixed = fixed.drop(columns=[*varying["method"].unique(), OURS_POOLED, NOISE_FLOOR], errors="ignore")
     methods = [method for method in (*varying["method"].unique(), *fixed) if not (paired and method == OURS)]
-    colours, width, boxes, drawn = (
-        dict(zip([OURS, *(m for m in methods if m != OURS)], cycle(PALETTE), strict=False)),
-        0.8 / max(1, len(methods)),
-        {},
-        [],
-    )
+    colours = dict(zip([OURS, *(m for m in methods if m != OURS)], cycle(PALETTE), strict=False))
+    width = 0.8 / max(1, len(methods))
+    boxes, drawn = {}, []
     for group, gamma in enumerate(gammas):
-        mse = varying[varying["gamma"] == gamma].pivot(index="perturbation", columns="method", values="mse").join(fixed)
+        mse = mse_by_method(rows, gamma).join(fixed)
         values = mse.sub(mse[OURS], axis=0) if paired else mse
         for i, method in enumerate(methods):
             if method in values and len(column := values[method].dropna().to_numpy()):
@@ -123,7 +120,7 @@ def compare(
     {common}
     """
     rows = one_response(table, response)
-    mse = rows[rows["gamma"].isna()].pivot(index="perturbation", columns="method", values="mse")
+    mse = mse_by_method(rows)
     title = f"Error in {short(rows['response'].iloc[0])} on {len(mse):,} unseen perturbation{'s' * (len(mse) > 1)}"
     measure = "MSE − cirrl's MSE" if paired else "MSE"
     has_gammas = (rows["gamma"].notna() & (rows["method"] == OURS)).any()

@@ -60,7 +60,7 @@ def gamma_path(
     canvas.own_legend()
     limit = model.head.problem.max_gamma
     which = f"{len(mse):,} {'held-out' if has_holdout else 'left-out training'} perturbation{'s' * (len(mse) > 1)}"
-    title = f"Error in {short(model.response)} against γ, {which}" + f"\n(stable up to γ = {limit:g})" * bool(
-        limit < 50
-    )
+    title = f"Error in {short(model.response)} against γ, {which}"
+    if limit < 50:
+        title += f"\n(stable up to γ = {limit:g})"
     return canvas.close(title, ylabel="MSE")

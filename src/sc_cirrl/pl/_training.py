@@ -45,9 +45,8 @@ def elbow(
     canvas.ax.plot(chosen, losses[chosen], "o", color=RED, markerfacecolor="none", markersize=13, markeredgewidth=1.5)
     canvas.ax.set_xticks(losses.index)
     canvas.ax.margins(0.08)
-    if (
-        np.isfinite(losses).all() and np.ptp(losses) < 0.02 * losses.min()
-    ):  # do not magnify differences that mean nothing
+    # Do not magnify differences that mean nothing.
+    if np.isfinite(losses).all() and np.ptp(losses) < 0.02 * losses.min():
         canvas.ax.set_ylim(0.98 * losses.min(), 1.02 * losses.max())
     return canvas.close(
         f"Latent size: {chosen} in use ({model.recipe} recipe)",

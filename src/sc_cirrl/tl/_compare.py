@@ -115,8 +115,7 @@ def cross_validate(
     for contest in _contests(adata, arguments, baseline_table(baselines, simple_baselines), gammas, true_latents):
         problem, options = contest.problem, contest.options
         always_held = held_out(problem.labels, problem.labelling, options.holdout)
-        has_response = problem.cells["y"].notna().to_numpy() | problem.response_is_gene
-        is_large = problem.labels.sizes(has_response) >= options.min_cells
+        is_large = problem.labels.sizes(problem.may_have_response()) >= options.min_cells
         folds = outer_folds(
             problem.labels, is_large & ~always_held & ~problem.is_own, n_folds, np.random.default_rng(options.rng)
         )

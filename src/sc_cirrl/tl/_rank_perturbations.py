@@ -71,14 +71,11 @@ def rank_perturbations(adata: AnnData, *, key: str | None = None, level: float =
         raise ValueError(
             f"Ranking needs {min_cells} controls ({control_name!r}) and a perturbation as large, with a response."
         )
-    floor = 1e-9 * result.model.head.problem.pooled[-1, -1]  # groups with no spread at all would give 0 / 0
-    table = table.assign(variance=table["variance"].clip(lower=floor))
     control, table = table.loc[control_name], table.drop(control_name)
     # A small group that happens to look quiet would give a false discovery, so none counts as quieter than controls.
-    own, shared = (
-        np.maximum(table["variance"], control["variance"]) / table["n_cells"],
-        control["variance"] / control["n_cells"],
-    )
+    # The controls have a floor of their own, as no spread at all would give 0 / 0.
+    least = max(control["variance"], 1e-9 * model.head.problem.pooled[-1, -1])
+    own, shared = np.maximum(table["variance"], least) / table["n_cells"], least / control["n_cells"]
     error = np.sqrt(own + shared)
     dof = error**4 / (own**2 / (table["n_cells"] - 1) + shared**2 / (control["n_cells"] - 1))
     effect, margin = table["mean"] - control["mean"], stdtrit(dof, (1 + level) / 2) * error
