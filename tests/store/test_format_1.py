@@ -1,0 +1,41 @@
+from pathlib import Path
+
+import anndata as ad
+import numpy as np
+import pytest
+
+from sc_cirrl import get, tl
+
+FILES = sorted(Path(__file__).with_name("format_1").glob("*.h5ad"))
+
+
+@pytest.fixture(params=FILES, ids=lambda path: path.stem)
+def stored(request):
+    return ad.read_h5ad(request.param)
+
+
+def test_every_recipe_has_a_file():
+    recipes = {model["recipe"] for path in FILES for model in get.model(ad.read_h5ad(path)).uns.values()}
+    assert recipes == {"ensemble", "paper", "recovered"}
+
+
+def test_predictions_are_kept(stored):
+    new = tl.predict(ad.AnnData(stored.X, obs=stored.obs, var=stored.var, obsm=stored.obsm.copy()), stored, copy=True)
+    for key in stored.uns["expected"]:
+        np.testing.assert_allclose(new.obsm[f"X_{key}"], stored.obsm[f"X_{key}"], atol=1e-5)
+        for column in (f"{key}_pred", f"{key}_observed"):
+            np.testing.assert_allclose(new.obs[column], stored.obs[column], atol=1e-5)
+
+
+def test_tables_are_kept(stored):
+    for key, expected in stored.uns["expected"].items():
+        found = {
+            "left_out_mse": get.errors(stored, key=key)["left_out_mse"],
+            "risk_bound": get.risk_bound(stored, key=key, level=0.5),
+            "upper": get.intervals(stored, key=key)["upper"],
+            "gene_effects": get.gene_effects(stored, key=key)["effect"],
+            "covering_gamma": get.shifts(stored, key=key)["covering_gamma"],
+        }
+        tl.set_gamma(stored, 0, key=key)
+        for name, values in (found | {"pred_at_gamma_0": stored.obs[f"{key}_pred"]}).items():
+            np.testing.assert_allclose(values, expected[name], rtol=1e-4, atol=1e-5, err_msg=name)
