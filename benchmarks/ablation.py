@@ -12,7 +12,7 @@ import pandas as pd
 from _common import SCREENS, Task, in_parallel, ratios, show, tasks
 
 from sc_cirrl import tl
-from sc_cirrl._store import model_entry, read_model
+from sc_cirrl._store._slots import model_entry, read_model
 
 SEED = 7
 #: Variants that need their own fit: constants to patch, and arguments.
@@ -33,7 +33,7 @@ def run(task: Task) -> pd.DataFrame:
 
     fit()
     predictions, model = {"default": predict()}, read_model(task.train, None)
-    with patch.multiple("sc_cirrl._model._ensemble", HALF_TRUST_DISTANCE=np.inf, HALF_TRUST_DISAGREEMENT=np.inf):
+    with patch.multiple("sc_cirrl._predictor._ensemble", HALF_TRUST_DISTANCE=np.inf, HALF_TRUST_DISAGREEMENT=np.inf):
         predictions["no fallback to the ridge"] = predict()
     edits = {
         "the ridge alone": replace(model, weights=replace(model.weights, shares=np.array([0.0, 1.0]))),

@@ -18,7 +18,7 @@ from sklearn.linear_model import RidgeCV
 from sklearn.model_selection import GroupKFold
 
 from sc_cirrl import get, tl
-from sc_cirrl._store import read_model
+from sc_cirrl._store._slots import read_model
 from sc_cirrl.get._summary import worst_fifth
 
 SEED, N_LABELLED = 7, 10

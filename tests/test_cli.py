@@ -9,7 +9,7 @@ import pytest
 from helpers import predicted, relabel
 
 from sc_cirrl import cli
-from sc_cirrl._shell import _output
+from sc_cirrl.cli import _output
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*[Zz]arr.*")
 FIT = ["--env-key", "target", "--response", "fitness"]

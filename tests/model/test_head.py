@@ -6,11 +6,11 @@ from ivmodels.models.anchor_regression import AnchorRegression
 from scipy.optimize import approx_fprime, minimize
 
 import sc_cirrl
-from sc_cirrl._model import _baselines
-from sc_cirrl._model._calibration import conformal_bound
-from sc_cirrl._model._decoder import polynomial_error
-from sc_cirrl._model._head import Head, moment_sums
-from sc_cirrl._model._types import Cells
+from sc_cirrl._baselines import _classical as _baselines
+from sc_cirrl._head._calibration import conformal_bound
+from sc_cirrl._head._head import Head, moment_sums
+from sc_cirrl._latents._recovery._decoder import polynomial_error
+from sc_cirrl._utils._types import Cells
 
 seeds = st.integers(0, 10_000)
 

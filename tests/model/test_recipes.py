@@ -5,8 +5,8 @@ from helpers import assert_same_predictions, predicted
 from scipy.special import gamma as gamma_function
 
 from sc_cirrl import get, sim, tl
-from sc_cirrl._model._gaussianity import Gaussianity
-from sc_cirrl._model._paper import elbow, energy_score
+from sc_cirrl._latents._paper import elbow, energy_score
+from sc_cirrl._latents._recovery._gaussianity import Gaussianity
 
 SCM = {"env_key": "env", "response": "y", "holdout": "test"}
 

@@ -115,7 +115,7 @@ def test_an_interrupted_fit_changes_nothing(fitted, monkeypatch):
         raise KeyboardInterrupt
 
     before = fitted.copy()
-    monkeypatch.setattr("sc_cirrl._fitting.gene_loadings", interrupt)
+    monkeypatch.setattr("sc_cirrl._pipeline._fitting.gene_loadings", interrupt)
     with pytest.raises(KeyboardInterrupt):
         fit(fitted, response="score")
     assert_same_model(fitted, before)

@@ -11,8 +11,8 @@ from sc_cirrl._data._labels import UNASSIGNED, factorise
 from sc_cirrl._data._matrix import Block, Matrix
 from sc_cirrl._data._reader import Reader
 from sc_cirrl._data._screen import Screen
-from sc_cirrl._groups import group_sums
-from sc_cirrl._messages import listing
+from sc_cirrl._utils._groups import group_sums
+from sc_cirrl._utils._messages import listing
 
 
 def read_batches(screen: Screen, batch_key: str) -> tuple[np.ndarray, np.ndarray]:

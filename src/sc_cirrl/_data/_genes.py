@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from sc_cirrl._data._screen import Screen
-from sc_cirrl._messages import listing, logger
+from sc_cirrl._utils._messages import listing, logger
 
 
 def _named(names: list[str], ids: np.ndarray, symbols: np.ndarray, argument: str) -> np.ndarray:

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from sc_cirrl._data._screen import Screen, as_list
-from sc_cirrl._messages import listing, suggestion
+from sc_cirrl._utils._messages import listing, suggestion
 
 _USUAL_CONTROLS = {"nontargeting", "nt", "ntc", "ctrl", "control", "dmso", "vehicle"}
 UNASSIGNED = {"", "nan", "NaN", "None", "<NA>", "*"}

@@ -13,9 +13,9 @@ from anndata.abc import CSCDataset, CSRDataset
 from scipy import sparse
 from tqdm.auto import tqdm
 
-from sc_cirrl._cluster import run_tasks
-from sc_cirrl._memory import require_memory
-from sc_cirrl._messages import is_verbose
+from sc_cirrl._utils._cluster import run_tasks
+from sc_cirrl._utils._memory import require_memory
+from sc_cirrl._utils._messages import is_verbose
 
 Block: TypeAlias = np.ndarray | sparse.csr_array
 Result = TypeVar("Result")

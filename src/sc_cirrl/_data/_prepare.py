@@ -14,12 +14,12 @@ from sc_cirrl._data._reader import Reader
 from sc_cirrl._data._screening import MAX_PREDICTORS, screen_genes
 from sc_cirrl._data._split import Split
 from sc_cirrl._data._survey import choose_transform, survey
-from sc_cirrl._memory import require_memory
-from sc_cirrl._messages import listing, logger
-from sc_cirrl._model._types import Cells
+from sc_cirrl._utils._memory import require_memory
+from sc_cirrl._utils._messages import listing, logger
+from sc_cirrl._utils._types import Cells
 
 if TYPE_CHECKING:
-    from sc_cirrl._options import Options
+    from sc_cirrl._pipeline._options import Options
 
 
 @dataclass(frozen=True)

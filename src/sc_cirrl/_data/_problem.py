@@ -13,10 +13,10 @@ from sc_cirrl._data._matrix import Matrix
 from sc_cirrl._data._reader import Reader
 from sc_cirrl._data._response import Response, require_response
 from sc_cirrl._data._screen import Screen
-from sc_cirrl._messages import logger
+from sc_cirrl._utils._messages import logger
 
 if TYPE_CHECKING:
-    from sc_cirrl._options import Options
+    from sc_cirrl._pipeline._options import Options
 
 
 def cell_table(screen: Screen, depth_key: str | None, batch_key: str | None) -> tuple[pd.DataFrame, np.ndarray | None]:

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from sc_cirrl._data._matrix import Block, dense, stored_values, take_columns
-from sc_cirrl._messages import listing
+from sc_cirrl._utils._messages import listing
 
 TransformName = Literal["auto", "none", "log1p", "log_normalize"]
 

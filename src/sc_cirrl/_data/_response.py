@@ -9,7 +9,7 @@ import pandas as pd
 
 from sc_cirrl._data._matrix import Matrix, dense
 from sc_cirrl._data._screen import Screen
-from sc_cirrl._messages import listing, suggestion
+from sc_cirrl._utils._messages import listing, suggestion
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ import pandas as pd
 from anndata import AnnData
 
 from sc_cirrl._data._matrix import Matrix
-from sc_cirrl._messages import listing, suggestion
+from sc_cirrl._utils._messages import listing, suggestion
 
 
 def as_list(value: Any) -> list:

@@ -11,7 +11,7 @@ from scipy.special import chdtri
 
 from sc_cirrl._data._matrix import Block, Matrix, dense
 from sc_cirrl._data._reader import Reader
-from sc_cirrl._model._linear import principal_axes, whitener
+from sc_cirrl._utils._linear import principal_axes, whitener
 
 #: Panels up to this size are used whole.
 SMALL_PANEL = 512

@@ -9,8 +9,8 @@ import pandas as pd
 from scipy.cluster.hierarchy import DisjointSet
 
 from sc_cirrl._data._labels import Labelling, Labels
-from sc_cirrl._groups import balanced_sample, random_ranks
-from sc_cirrl._messages import listing, logger, suggestion
+from sc_cirrl._utils._groups import balanced_sample, random_ranks
+from sc_cirrl._utils._messages import listing, logger, suggestion
 
 N_INNER_FOLDS = 4
 

@@ -10,7 +10,7 @@ import pandas as pd
 from sc_cirrl._data._matrix import Block, Matrix, dense, take_columns
 from sc_cirrl._data._reader import Reader, Transform, TransformName, is_whole, refuse_values, row_totals
 from sc_cirrl._data._screening import MAX_PREDICTORS
-from sc_cirrl._messages import logger
+from sc_cirrl._utils._messages import logger
 
 
 def _survey_block(reader: Reader, cells: pd.DataFrame, block: Block) -> pd.DataFrame:

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 
-from sc_cirrl._messages import listing
+from sc_cirrl._utils._messages import listing
 from sc_cirrl.datasets._download import fetch
 
 _URL = "https://raw.githubusercontent.com/xwshen51/DRIG/278d3ea74ddd1f37302a06ed609c7169d8772564/data/dataset_rpe1.csv"

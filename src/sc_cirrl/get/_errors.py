@@ -3,8 +3,8 @@ import pandas as pd
 from anndata import AnnData
 from scipy.special import chdtri
 
-from sc_cirrl._model._calibration import check_level
-from sc_cirrl._store import Model, Result, read_result
+from sc_cirrl._head._calibration import check_level
+from sc_cirrl._store._slots import Model, Result, read_result
 
 
 def scored_cells(result: Result) -> pd.Series:

@@ -4,8 +4,8 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 
-from sc_cirrl._model._head import GAMMAS, check_gamma, moment_sums
-from sc_cirrl._store import Model, read_result
+from sc_cirrl._head._head import GAMMAS, check_gamma, moment_sums
+from sc_cirrl._store._slots import Model, read_result
 from sc_cirrl.get._errors import describe
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 
-from sc_cirrl._store import read_model
+from sc_cirrl._store._slots import read_model
 from sc_cirrl.get._gamma_path import stable_gammas
 
 

@@ -3,7 +3,7 @@ from copy import deepcopy
 
 from anndata import AnnData
 
-from sc_cirrl._store import find_all
+from sc_cirrl._store._slots import find_all
 
 
 def model(adata: AnnData, *, key: str | Sequence[str] | None = None) -> AnnData:

@@ -2,10 +2,10 @@ import numpy as np
 import pandas as pd
 from scipy.special import stdtrit
 
-from sc_cirrl._messages import listing
-from sc_cirrl._model._calibration import check_level
-from sc_cirrl._model._head import NEGLIGIBLE_GAIN
-from sc_cirrl._scoring import NOISE_FLOOR, OURS, OURS_POOLED
+from sc_cirrl._head._calibration import check_level
+from sc_cirrl._head._head import NEGLIGIBLE_GAIN
+from sc_cirrl._pipeline._scoring import NOISE_FLOOR, OURS, OURS_POOLED
+from sc_cirrl._utils._messages import listing
 
 _MEANS = ("control_mean", "perturbed_mean")
 #: Within this share of our error, a method that is not clearly different counts as being as good.

@@ -2,9 +2,9 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 
-from sc_cirrl._groups import group_moments
-from sc_cirrl._model._calibration import check_level, conformal_bound, covering_gamma, interval_offsets
-from sc_cirrl._store import find, read_model, read_result
+from sc_cirrl._head._calibration import check_level, conformal_bound, covering_gamma, interval_offsets
+from sc_cirrl._store._slots import find, read_model, read_result
+from sc_cirrl._utils._groups import group_moments
 from sc_cirrl.get._errors import describe
 
 

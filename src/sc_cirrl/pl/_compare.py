@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 import pandas as pd
 
-from sc_cirrl._scoring import NOISE_FLOOR, OURS, OURS_POOLED
+from sc_cirrl._pipeline._scoring import NOISE_FLOOR, OURS, OURS_POOLED
 from sc_cirrl.get._summary import mse_by_method, one_response
 from sc_cirrl.pl._canvas import BLUE, GREEN, GREY, INK, PALETTE, RED, Canvas, documented, short
 

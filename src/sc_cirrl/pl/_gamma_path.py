@@ -6,7 +6,7 @@ import numpy as np
 from anndata import AnnData
 
 from sc_cirrl import get
-from sc_cirrl._store import read_model
+from sc_cirrl._store._slots import read_model
 from sc_cirrl.pl._canvas import INK, RED, Canvas, documented, short
 
 if TYPE_CHECKING:

@@ -6,7 +6,7 @@ import numpy as np
 from anndata import AnnData
 
 from sc_cirrl import get
-from sc_cirrl._store import read_model
+from sc_cirrl._store._slots import read_model
 from sc_cirrl.get._gamma_path import stable_gammas
 from sc_cirrl.pl._canvas import BLUE, GREY, INK, PALETTE, RED, Canvas, documented, short
 

@@ -8,8 +8,8 @@ from anndata import AnnData
 
 from sc_cirrl import get
 from sc_cirrl._data._labels import spell_all
-from sc_cirrl._messages import listing
-from sc_cirrl._store import read_result
+from sc_cirrl._store._slots import read_result
+from sc_cirrl._utils._messages import listing
 from sc_cirrl.pl._canvas import GREY, PALETTE, Canvas, documented, short
 
 if TYPE_CHECKING:

@@ -7,7 +7,7 @@ import pandas as pd
 from anndata import AnnData
 
 from sc_cirrl import get
-from sc_cirrl._store import read_model
+from sc_cirrl._store._slots import read_model
 from sc_cirrl.pl._canvas import BLUE, GREY, INK, ORANGE, RED, Canvas, documented, short
 
 if TYPE_CHECKING:

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from anndata import AnnData
 
-from sc_cirrl._store import read_model
+from sc_cirrl._store._slots import read_model
 from sc_cirrl.pl._canvas import BLUE, PALETTE, RED, Canvas, documented
 
 if TYPE_CHECKING:

@@ -8,7 +8,7 @@ import pandas as pd
 from anndata import AnnData
 from numpy.typing import ArrayLike
 
-from sc_cirrl._memory import require_memory
+from sc_cirrl._utils._memory import require_memory
 
 
 def random_dag(size: int, rng: np.random.Generator) -> np.ndarray:

@@ -10,8 +10,8 @@ import pandas as pd
 from scipy import sparse
 from scipy.optimize import brentq
 
-from sc_cirrl._files import replacing
-from sc_cirrl._memory import require_memory
+from sc_cirrl._utils._files import replacing
+from sc_cirrl._utils._memory import require_memory
 from sc_cirrl.sim._scm import random_dag
 
 _N_DRIVERS = 5

@@ -7,9 +7,9 @@ from anndata import AnnData
 from numpy.typing import ArrayLike
 
 from sc_cirrl._data._screen import Screen, copy_of
-from sc_cirrl._model._adaptation import Adapter
-from sc_cirrl._predicting import apply_model, models_for
-from sc_cirrl._store import Result, write
+from sc_cirrl._effects._adaptation import Adapter
+from sc_cirrl._pipeline._predicting import apply_model, models_for
+from sc_cirrl._store._slots import Result, write
 
 
 def _labelled_mask(screen: Screen, labelled: str | ArrayLike | None) -> np.ndarray:

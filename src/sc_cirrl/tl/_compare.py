@@ -6,13 +6,13 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 
-from sc_cirrl._cluster import run_tasks
 from sc_cirrl._data._problem import pose
 from sc_cirrl._data._screen import Screen, as_list
 from sc_cirrl._data._split import held_out, outer_folds
-from sc_cirrl._messages import logger
-from sc_cirrl._model._head import check_gamma
-from sc_cirrl._scoring import Contest, baseline_table, score_split
+from sc_cirrl._head._head import check_gamma
+from sc_cirrl._pipeline._scoring import Contest, baseline_table, score_split
+from sc_cirrl._utils._cluster import run_tasks
+from sc_cirrl._utils._messages import logger
 from sc_cirrl.get import verdict
 from sc_cirrl.tl._fit import Label, fit_options
 

@@ -4,14 +4,14 @@ from typing import Any, Literal
 import numpy as np
 from anndata import AnnData
 
-from sc_cirrl._cluster import run_tasks
 from sc_cirrl._data._prepare import prepare
 from sc_cirrl._data._problem import Problem, pose
 from sc_cirrl._data._screen import Screen, copy_of
 from sc_cirrl._data._split import held_out
-from sc_cirrl._fitting import fit_prepared
-from sc_cirrl._options import Options
-from sc_cirrl._store import Result, check_writable, result_keys, write
+from sc_cirrl._pipeline._fitting import fit_prepared
+from sc_cirrl._pipeline._options import Options
+from sc_cirrl._store._slots import Result, check_writable, result_keys, write
+from sc_cirrl._utils._cluster import run_tasks
 
 Label = str | int | float
 

@@ -3,8 +3,8 @@ from typing import Any
 from anndata import AnnData
 
 from sc_cirrl._data._screen import copy_of
-from sc_cirrl._predicting import apply_model, models_for
-from sc_cirrl._store import write
+from sc_cirrl._pipeline._predicting import apply_model, models_for
+from sc_cirrl._store._slots import write
 
 
 def predict(

@@ -3,8 +3,8 @@ import pandas as pd
 from anndata import AnnData
 from scipy.special import stdtr, stdtrit
 
-from sc_cirrl._model._calibration import check_level
-from sc_cirrl._store import Result, read_result
+from sc_cirrl._head._calibration import check_level
+from sc_cirrl._store._slots import Result, read_result
 from sc_cirrl.get._errors import describe, scored_cells
 
 

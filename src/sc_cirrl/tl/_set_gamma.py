@@ -3,9 +3,9 @@ from typing import Literal
 
 from anndata import AnnData
 
-from sc_cirrl._fitting import log_head
-from sc_cirrl._model._head import check_gamma
-from sc_cirrl._store import check_writable, find, model_entry, read_model, read_result, write
+from sc_cirrl._head._head import check_gamma
+from sc_cirrl._pipeline._fitting import log_head
+from sc_cirrl._store._slots import check_writable, find, model_entry, read_model, read_result, write
 
 
 def set_gamma(adata: AnnData, gamma: float | Literal["auto"], *, key: str | None = None) -> None:

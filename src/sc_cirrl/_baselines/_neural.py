@@ -1,0 +1,66 @@
+"""The paper's neural baselines: ERM, and IRM (Arjovsky et al. 2019)."""
+
+import numpy as np
+import torch
+
+from sc_cirrl._baselines._classical import Predictor, perturbation_mse
+from sc_cirrl._predictor._supervised import default_steps
+from sc_cirrl._utils._linear import column_scale
+from sc_cirrl._utils._network import forward, new_layers, select
+from sc_cirrl._utils._training import Losses, Weights, choose_device, descend, tensor
+from sc_cirrl._utils._types import Cells, Training
+
+#: The (weight decay, invariance penalty) settings to choose among.
+_SETTINGS = {
+    "erm": [(0.01, 0), (0.1, 0), (1, 0), (4, 0)],
+    "irm": [(0.1, 1), (0.1, 10), (2, 1), (2, 10)],
+}
+_ENVS_PER_STEP, _CELLS_PER_ENV = 8, 32
+
+
+def _draws(cells: Cells, fold: int, n_steps: int, by_env: bool, rng: np.random.Generator) -> np.ndarray:
+    """Cells from outside `fold`, as (steps, groups, cells). With `by_env`, each group is from one environment."""
+    allowed = np.flatnonzero(cells.fold != fold)
+    shape = (n_steps, _ENVS_PER_STEP, _CELLS_PER_ENV)
+    if not by_env:
+        return rng.choice(allowed, shape)
+    allowed = allowed[np.argsort(cells.env[allowed], kind="stable")]
+    _, starts, sizes = np.unique(cells.env[allowed], return_index=True, return_counts=True)
+    envs = rng.integers(len(sizes), size=(*shape[:2], 1))
+    return allowed[starts[envs] + (rng.random(shape) * sizes[envs]).astype(int)]
+
+
+def neural_baseline(method: str, cells: Cells, training: Training, rng: np.random.Generator) -> Predictor:
+    """Train every setting on every fold and on all cells, as one batch; average the networks of the best setting."""
+    mean, scale = cells.x.mean(0), column_scale(cells.x.var(0)).astype(np.float32)
+    x, y = (cells.x - mean) / scale, (cells.y - cells.y.mean()) / cells.y.std()
+    n_folds, settings = cells.fold.max() + 1, np.array(_SETTINGS[method], float)
+    folds = np.tile(np.arange(n_folds + 1), len(settings))
+    decay, penalty = np.repeat(settings, n_folds + 1, axis=0).T
+    layers = new_layers(len(folds), [x.shape[1], training.width, max(1, training.width // 2), 1], rng)
+    n_steps = default_steps(len(y))
+    device = choose_device(training.device, 3 * _ENVS_PER_STEP * _CELLS_PER_ENV * sum(a.size for a in layers.values()))
+    draws = np.stack([_draws(cells, fold, n_steps, method == "irm", rng) for fold in folds], axis=1)
+    steps = enumerate(torch.as_tensor(draws, device=device).flatten(2))
+    inputs, targets, penalties = tensor(x, device), tensor(y, device), tensor(penalty, device)
+
+    def losses(weights: Weights) -> Losses:
+        step, rows = next(steps)
+        predicted = forward(weights, inputs[rows])[..., 0]
+        errors = predicted - targets[rows]
+        # The gradient of each environment's risk in a dummy scale; two halves give its square without bias.
+        halves = (2 * errors * predicted).view(len(folds), _ENVS_PER_STEP, 2, -1).mean(3)
+        weight = penalties * min(1, 2 * step / n_steps)
+        return {"loss": (errors.square().mean(1) + weight * halves.prod(2).mean(1)) / (1 + weight)}
+
+    loop = Training(progress=training.progress)
+    trained = descend(
+        layers, losses, n_steps=n_steps, learning_rate=0.01, training=loop, device=device, weight_decay=decay
+    ).weights
+    left_out = np.empty((len(y), len(settings)))
+    for fold in range(n_folds):
+        left_out[cells.fold == fold] = forward(select(trained, folds == fold), x[cells.fold == fold])[..., 0].T
+    best = perturbation_mse(left_out * cells.y.std() + cells.y.mean(), cells).argmin()
+    chosen = select(trained, slice(best * (n_folds + 1), (best + 1) * (n_folds + 1)))
+    centre, spread = cells.y.mean(), cells.y.std()
+    return lambda new: forward(chosen, (new - mean) / scale).mean(0)[:, 0] * spread + centre

@@ -1,0 +1,1 @@
+"""Stage 4: from a perturbation's cells as a group to its effect on a response."""

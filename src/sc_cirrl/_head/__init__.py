@@ -1,0 +1,1 @@
+"""Stage 3: DRIG on the latents and the score, and its errors on left-out perturbations."""

@@ -1,0 +1,1 @@
+"""Stage 1: a representation of the cells."""

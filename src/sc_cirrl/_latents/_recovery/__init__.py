@@ -1,0 +1,1 @@
+"""Recovering the true latents, for data that follow the paper's model."""

@@ -1,1 +1,0 @@
-"""Networks, losses, training, the head and the baselines: arrays in, arrays out."""

@@ -1,0 +1,1 @@
+"""Options, and one fit, prediction or comparison from start to finish."""

@@ -1,1 +1,0 @@
-"""Files for the command line: opening screens, and writing tables and reports."""

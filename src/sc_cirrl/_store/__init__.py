@@ -1,0 +1,1 @@
+"""What is in `uns`, `obs` and `obsm`, and how older formats are read."""

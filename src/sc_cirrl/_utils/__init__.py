@@ -1,0 +1,1 @@
+"""What every layer may use: groups, linear algebra, the training loop, messages and files."""
