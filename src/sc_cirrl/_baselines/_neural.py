@@ -7,8 +7,9 @@ from sc_cirrl._baselines._classical import Predictor, perturbation_mse
 from sc_cirrl._predictor._supervised import default_steps
 from sc_cirrl._utils._linear import column_scale
 from sc_cirrl._utils._network import forward, new_layers, select
+from sc_cirrl._utils._settings import Training
 from sc_cirrl._utils._training import Losses, Weights, choose_device, descend, tensor
-from sc_cirrl._utils._types import Cells, Training
+from sc_cirrl._utils._types import Cells
 
 #: The (weight decay, invariance penalty) settings to choose among.
 _SETTINGS = {

@@ -9,8 +9,9 @@ import torch
 from sc_cirrl._utils._groups import group_means
 from sc_cirrl._utils._linear import principal_axes, weighted_gram
 from sc_cirrl._utils._network import Layers, NetworkEncoder, forward, new_layers, select
+from sc_cirrl._utils._settings import Training
 from sc_cirrl._utils._training import Losses, Weights, choose_device, descend, tensor, threads
-from sc_cirrl._utils._types import Cells, Representation, Training
+from sc_cirrl._utils._types import Cells, Representation
 
 _MAX_AUTO_LATENTS = 8
 _MAX_NOISE_INPUTS = 16

@@ -10,7 +10,8 @@ from sc_cirrl._data._reader import TransformName
 from sc_cirrl._data._screen import as_list
 from sc_cirrl._head._head import check_gamma
 from sc_cirrl._utils._messages import is_verbose, suggestion
-from sc_cirrl._utils._types import MAX_LATENTS, EnvWeights, Objective, Training
+from sc_cirrl._utils._settings import Training
+from sc_cirrl._utils._types import MAX_LATENTS, EnvWeights, Objective
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,8 @@ from sc_cirrl._latents._recovery._decoder import energy_loss
 from sc_cirrl._latents._recovery._recover import recover
 from sc_cirrl._predictor._ensemble import fit_ensemble
 from sc_cirrl._utils._linear import column_scale, weighted_gram
-from sc_cirrl._utils._types import Cells, Encoder, Representation, Training
+from sc_cirrl._utils._settings import Training
+from sc_cirrl._utils._types import Cells, Encoder, Representation
 
 #: How firmly each recipe's head is held to its first latent. Only the ensemble's is already a prediction.
 SHRINKAGE = {"paper": 0.0, "recovered": 0.0, "ensemble": 3.0}

@@ -10,7 +10,8 @@ from sc_cirrl._predictor._inputs import N_COMPONENT_INPUTS, N_GENE_INPUTS, Input
 from sc_cirrl._predictor._novelty import Novelty
 from sc_cirrl._utils._groups import group_means
 from sc_cirrl._utils._network import Layers, forward, select
-from sc_cirrl._utils._types import Cells, Training
+from sc_cirrl._utils._settings import Training
+from sc_cirrl._utils._types import Cells
 
 _NETWORKS_PER_FOLD, _NETWORKS_ON_ALL = 2, 4
 #: The networks have half the say at this many typical distances from the training cells...

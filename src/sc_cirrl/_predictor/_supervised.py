@@ -7,8 +7,9 @@ from sc_cirrl._predictor._inputs import N_GENE_INPUTS, Inputs
 from sc_cirrl._utils._groups import group_means
 from sc_cirrl._utils._linear import principal_axes
 from sc_cirrl._utils._network import Layers, forward, new_layers
+from sc_cirrl._utils._settings import Training
 from sc_cirrl._utils._training import Descent, Losses, Weights, choose_device, descend, tensor
-from sc_cirrl._utils._types import Cells, Training
+from sc_cirrl._utils._types import Cells
 
 _WEIGHT_DECAY = 0.1
 #: The group-lasso penalty on each input, times the square root of the number of cells.

@@ -9,7 +9,7 @@ import pandas as pd
 import torch
 from tqdm.auto import tqdm
 
-from sc_cirrl._utils._types import Training
+from sc_cirrl._utils._settings import Training
 
 Weights = dict[str, torch.Tensor]
 Losses = dict[str, torch.Tensor]

@@ -29,32 +29,6 @@ class Cells:
         return Cells(self.x[rows], self.y[rows], self.env[rows], self.fold[rows])
 
 
-@dataclass(frozen=True)
-class Training:
-    """The user's training settings. `None` leaves one to the recipe."""
-
-    alpha: float = 0.1
-    width: int = 64
-    depth: int | None = None
-    batch_norm: bool = False
-    skip: bool = True
-    learning_rate: float | None = None
-    schedule: Literal["one_cycle", "constant"] = "one_cycle"
-    batch_size: int = 256
-    n_steps: int | None = None
-    device: str = "auto"
-    progress: bool = False
-
-    def __post_init__(self) -> None:
-        for name in ("width", "depth", "learning_rate", "batch_size", "n_steps"):
-            if (value := getattr(self, name)) is not None and not value > 0:
-                raise ValueError(f"`{name}` must be positive, not {value!r}.")
-        if not self.alpha >= 0:
-            raise ValueError(f"`alpha` must be 0 or more, not {self.alpha!r}.")
-        if self.schedule not in ("one_cycle", "constant"):
-            raise ValueError(f"`schedule` must be 'one_cycle' or 'constant', not {self.schedule!r}.")
-
-
 class Encoder(Protocol):
     """A trained map from predictors to latents. Implementations are dataclasses of plain arrays."""
 

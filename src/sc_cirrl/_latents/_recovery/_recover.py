@@ -10,7 +10,8 @@ from sc_cirrl._latents._recovery._decoder import soft_kinks
 from sc_cirrl._latents._recovery._manifold import next_direction, polynomial_chart, signal_whitening, unexplained
 from sc_cirrl._utils._groups import group_means, group_moments, random_ranks
 from sc_cirrl._utils._messages import logger
-from sc_cirrl._utils._types import Cells, Representation, Training
+from sc_cirrl._utils._settings import Training
+from sc_cirrl._utils._types import Cells, Representation
 
 if TYPE_CHECKING:
     from sc_cirrl._latents._recovery._unmixing import Unmixing

@@ -9,8 +9,8 @@ from sc_cirrl._latents._recovery._decoder import residuals, soft_kinks
 from sc_cirrl._latents._recovery._gaussianity import Gaussianity, equal_groups, standardise
 from sc_cirrl._latents._recovery._manifold import lbfgs
 from sc_cirrl._utils._linear import principal_axes
+from sc_cirrl._utils._settings import Training
 from sc_cirrl._utils._training import Losses, Weights, descend, tensor, threads
-from sc_cirrl._utils._types import Training
 
 _N_RESTARTS, _N_POLISHED = 16, 3
 #: Charts whose least canonical correlation is above this count as one.
