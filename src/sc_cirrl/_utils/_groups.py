@@ -22,6 +22,12 @@ def group_moments(columns: np.ndarray, codes: np.ndarray, n_groups: int) -> np.n
     return np.stack([group_sums(columns * column[:, None], codes, n_groups) for column in columns.T], axis=1)
 
 
+def members(codes: np.ndarray, n_groups: int) -> list[np.ndarray]:
+    """Each group's positions. Negative codes belong to none."""
+    order = np.argsort(codes, kind="stable")
+    return np.split(order, np.searchsorted(codes[order], np.arange(n_groups)))[1:]
+
+
 def random_ranks(codes: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """Number the members of each group from 0, in random order."""
     shuffled = rng.permutation(len(codes))
