@@ -1,4 +1,6 @@
+import anndata as ad
 import numpy as np
+import pandas as pd
 import pytest
 from scipy import stats
 
@@ -50,7 +52,7 @@ def test_a_screen_has_the_density_and_knockdowns_asked_for():
 
 
 def test_a_screen_written_in_blocks_is_the_same(tmp_path, monkeypatch):
-    monkeypatch.setattr("sc_cirrl.sim._screen._BLOCK_VALUES", 5000)
+    monkeypatch.setattr("sc_cirrl.sim._genes._BLOCK_VALUES", 5000)
     size = {"n_cells": 500, "n_genes": 40, "n_perturbations": 60}
     on_disk, in_memory = sim.screen(**size, path=tmp_path / "a.h5ad").to_memory(), sim.screen(**size)
     np.testing.assert_array_equal(on_disk.X.toarray(), in_memory.X.toarray())
@@ -60,3 +62,22 @@ def test_a_screen_written_in_blocks_is_the_same(tmp_path, monkeypatch):
 def test_a_screen_beyond_memory_is_refused():
     with pytest.raises(ValueError, match="path="):
         sim.screen(n_cells=10**9, n_genes=20_000)
+
+
+@pytest.mark.parametrize("density", [0.1, 0.8])
+def test_true_effects_are_the_means_of_very_many_cells(density):
+    size = {"n_genes": 20, "n_perturbations": 5, "n_null": 1, "n_proteins": 3, "n_batches": 2}
+    adata = sim.screen(n_cells=210_000, **size, density=density)
+    truth = adata.uns["true_effects"]
+    means = adata.obs[["fitness", "score"]].join(adata.obsm["protein"]).groupby(adata.obs["target"].astype(str)).mean()
+    np.testing.assert_allclose((means - means.loc["non-targeting"]).loc[truth.index], truth, atol=0.035)
+    assert (truth.abs().max() > 0.06).all()
+    assert (truth.loc["null0"] == 0).all()
+
+
+def test_true_effects_do_not_depend_on_the_cells_drawn_and_are_saved(tmp_path):
+    size = {"n_genes": 20, "n_perturbations": 5, "n_proteins": 2}
+    sim.screen(n_cells=50, **size).write_h5ad(tmp_path / "few.h5ad")
+    few, many = ad.read_h5ad(tmp_path / "few.h5ad"), sim.screen(n_cells=500, n_null=2, **size)
+    # The score is left out because its units follow the median depth.
+    pd.testing.assert_frame_equal(*(a.uns["true_effects"].drop(columns="score").head(5) for a in (few, many)))
