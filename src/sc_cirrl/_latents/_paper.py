@@ -6,23 +6,19 @@ import numpy as np
 import pandas as pd
 import torch
 
+from sc_cirrl._latents._encoders import NetworkEncoder
+from sc_cirrl._latents._energy import energy_score
+from sc_cirrl._latents._representation import Representation
+from sc_cirrl._utils._cells import Cells
 from sc_cirrl._utils._groups import group_means
 from sc_cirrl._utils._linear import principal_axes, weighted_gram
-from sc_cirrl._utils._network import Layers, NetworkEncoder, forward, new_layers, select
+from sc_cirrl._utils._network import Layers, forward, new_layers, select
 from sc_cirrl._utils._settings import Training
 from sc_cirrl._utils._training import Losses, Weights, choose_device, descend, tensor, threads
-from sc_cirrl._utils._types import Cells, Representation
 
 _MAX_AUTO_LATENTS = 8
 _MAX_NOISE_INPUTS = 16
 _EVALUATION_CELLS = 20_000
-
-
-def energy_score(observed: torch.Tensor, draws: torch.Tensor) -> torch.Tensor:
-    """E‖X − X̂‖ − ½ E‖X̂ − X̂′‖ for each model, from two draws for each cell, stacked along the cells."""
-    pair = draws.unflatten(1, (2, -1))
-    distance = torch.linalg.vector_norm(pair - observed.unsqueeze(-3), dim=3).mean((1, 2))
-    return distance - 0.5 * torch.linalg.vector_norm(torch.sub(*pair.unbind(1)), dim=2).mean(1)
 
 
 def _part(weights: Layers, prefix: str) -> Layers:
@@ -151,7 +147,7 @@ def fit_paper(cells: Cells, n_latent: int | None, training: Training, rng: np.ra
             )
         finals.append({name: value.item() for name, value in final.items()})
         encoders.append(
-            NetworkEncoder(mean, np.float32(scale), {name: value.cpu().numpy() for name, value in layers.items()}, size)
+            NetworkEncoder(mean, scale, {name: value.cpu().numpy() for name, value in layers.items()}, size)
         )
     by_size = pd.DataFrame({"n_latent": sizes, "loss": [final["loss"] for final in finals]})
     best = elbow(by_size["loss"].to_numpy())

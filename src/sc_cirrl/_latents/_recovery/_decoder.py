@@ -6,9 +6,11 @@ from math import comb
 import numpy as np
 from scipy import linalg
 
+from sc_cirrl._latents._encoders import soft_kinks
 from sc_cirrl._utils._linear import column_scale
 
 _MAX_TERMS = 500
+KINK_ROUNDING = 0.06
 
 
 def _terms(n_cells: int, n_latent: int) -> list[tuple[int, ...]]:
@@ -46,11 +48,6 @@ def polynomial_error(z: np.ndarray, x: np.ndarray) -> tuple[float, np.ndarray]:
     return float((left * left).mean()), gradient.T
 
 
-def soft_kinks(projections: np.ndarray) -> np.ndarray:
-    """|t| with its corner rounded: smooth, and linear far from the data."""
-    return np.sqrt(projections * projections + 0.06)
-
-
 def residuals(z: np.ndarray, x: np.ndarray, rng: np.random.Generator | None) -> np.ndarray:
     """What a cubic in `z` leaves of `x`, scaled up for the degrees of freedom used. `rng` adds random kinks."""
     n, k = z.shape
@@ -59,7 +56,8 @@ def residuals(z: np.ndarray, x: np.ndarray, rng: np.random.Generator | None) -> 
     if rng is not None and (n_kinks := min(64 * k, 320, n // 8)):
         directions = rng.normal(size=(k, n_kinks))
         directions *= max(1, 6 / k**2) / np.linalg.norm(directions, axis=0)  # few latents leave room for sharp kinks
-        features.append(soft_kinks(z @ directions - (z[rng.integers(n, size=n_kinks)] * directions.T).sum(1)))
+        corners = (z[rng.integers(n, size=n_kinks)] * directions.T).sum(1)
+        features.append(soft_kinks(z @ directions - corners, KINK_ROUNDING))
     design = np.hstack(features)
     return (x - design @ _least_squares(design, x)) * np.sqrt(n / max(n - design.shape[1], 1))
 

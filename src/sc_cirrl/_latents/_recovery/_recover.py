@@ -1,17 +1,19 @@
 """The recipe that recovers the true latents, for data that follow the paper's model."""
 
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
 
-from sc_cirrl._latents._recovery._decoder import soft_kinks
+from sc_cirrl._latents._encoders import RecoveredEncoder
+from sc_cirrl._latents._recovery._decoder import KINK_ROUNDING
 from sc_cirrl._latents._recovery._manifold import next_direction, polynomial_chart, signal_whitening, unexplained
-from sc_cirrl._utils._groups import group_means, group_moments, random_ranks
+from sc_cirrl._latents._representation import Representation
+from sc_cirrl._utils._cells import Cells
+from sc_cirrl._utils._groups import random_ranks
 from sc_cirrl._utils._messages import logger
 from sc_cirrl._utils._settings import Training
-from sc_cirrl._utils._types import Cells, Representation
 
 if TYPE_CHECKING:
     from sc_cirrl._latents._recovery._unmixing import Unmixing
@@ -26,24 +28,6 @@ _GAUSSIAN_ENOUGH, _MAX_NON_GAUSSIANITY = 1.5, 2.5
 _MAX_LATENT_NOISE = 0.02
 
 
-@dataclass(frozen=True)
-class RecoveredEncoder:
-    """A linear map, plus soft kinks where the mixing calls for them."""
-
-    mean: np.ndarray
-    linear: np.ndarray
-    kink_weight: np.ndarray
-    kink_bias: np.ndarray
-    kink_output: np.ndarray
-
-    def __call__(self, x: np.ndarray) -> np.ndarray:
-        centred = x - self.mean
-        return centred @ self.linear + soft_kinks(centred @ self.kink_weight + self.kink_bias) @ self.kink_output
-
-    def cross_fitted(self, x: np.ndarray, fold: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        return (z := self(x)), z
-
-
 def _sample(cells: Cells, rng: np.random.Generator) -> Cells:
     """A bounded sample. Many environments are thinned, not shrunk: each must show the shape of its distribution."""
     n_envs = cells.env.max() + 1
@@ -52,22 +36,6 @@ def _sample(cells: Cells, rng: np.random.Generator) -> Cells:
     cap = max(250, _MAX_CELLS // n_envs)
     priority = np.where(ranks < cap, order[cells.env], n_envs + ranks)
     return cells[np.sort(np.argsort(priority, kind="stable")[:_MAX_CELLS])]
-
-
-def _explains_response(z: np.ndarray, x: np.ndarray, cells: Cells) -> bool:
-    """Whether the features add nothing, within environments, to a linear regression of the response on `z`."""
-    n_envs, k = cells.env.max() + 1, z.shape[1]
-    table = np.column_stack([z, cells.y])
-    table -= group_means(table, cells.env, n_envs)[cells.env]
-    moments = group_moments(table, cells.env, n_envs)
-    moments += moments.sum(0) * 10 / len(z)
-    coef = (np.linalg.pinv(moments[:, :k, :k]) @ moments[:, :k, k:])[cells.env, :, 0]
-    left = table[:, k] - (table[:, :k] * coef).sum(1)
-    gram = x.T @ x
-    cross = x.T @ left
-    gain = cross @ np.linalg.solve(gram + 1e-8 * np.diag(np.diag(gram) + 1e-12), cross)
-    by_chance = (x.shape[1] + 4 * (2 * x.shape[1]) ** 0.5) / len(z) * (left @ left)
-    return bool(gain - by_chance < 0.05 * left @ left + 0.01 * table[:, k] @ table[:, k])
 
 
 def _latent_noise(x: np.ndarray, u: np.ndarray, n_latent: int) -> float:
@@ -141,12 +109,13 @@ def recover(cells: Cells, n_latent: int | None, training: Training, rng: np.rand
     Return `None` where there are none, as in noisy counts.
     """
     cells = _sample(cells, rng)
+    cells = replace(cells, y=cells.y[:, :0])
     mean = cells.x.mean(0, dtype=float)
     x = cells.x - mean
     if len(x) < _MIN_CELLS or (whitening := signal_whitening(x)) is None:
         return None
     u = x @ whitening
-    if not _explains_response(u, x, cells):
+    if _latent_noise(x, u, n_latent or 1) > _MAX_LATENT_NOISE:
         return None
     chart, losses = _first_charts(u, n_latent, rng)
     if chart is None or _latent_noise(x, u, chart.shape[1]) > _MAX_LATENT_NOISE:
@@ -157,18 +126,22 @@ def recover(cells: Cells, n_latent: int | None, training: Training, rng: np.rand
     charts, unmixing = _unmix(u, chart, cells, losses, shrink=n_latent is None, training=training, rng=rng)
     rank, size = (chart := charts[0]).shape
     trace = [unmixing.non_gaussianity(u @ chart)]
-    encoder = RecoveredEncoder(mean, whitening @ chart, np.empty((len(mean), 0)), np.empty(0), np.empty((0, size)))
+    encoder = RecoveredEncoder(
+        mean, whitening @ chart, np.empty((len(mean), 0)), np.empty(0), np.empty((0, size)), KINK_ROUNDING
+    )
     if size < rank and trace[0] > _GAUSSIAN_ENOUGH:
         bent = unmixing.best_bent(u, charts, rng)
         bends, trace = bent.bends, bent.trace
         kink_output, through_u, _ = np.split(bends.mixing @ bent.nonlinear, [len(bends.kink_bias), -1])
         linear = whitening @ (bent.linear + through_u)
-        encoder = RecoveredEncoder(mean, linear, whitening @ bends.kink_weight, bends.kink_bias, kink_output)
-    z = encoder(cells.x)
+        encoder = RecoveredEncoder(
+            mean, linear, whitening @ bends.kink_weight, bends.kink_bias, kink_output, KINK_ROUNDING
+        )
+    z = encoder(cells.x, cells.depth)
     score = unmixing.non_gaussianity(z)
     logger.debug(f"{size} latents of {rank} directions have non-Gaussianity {trace[0]:.2f}, then {score:.2f}.")
-    if score > _MAX_NON_GAUSSIANITY or losses[size] >= _MAX_UNEXPLAINED or not _explains_response(z, x, cells):
+    if score > _MAX_NON_GAUSSIANITY or losses[size] >= _MAX_UNEXPLAINED:
         return None
-    history = pd.DataFrame({"step": np.arange(len(trace)), "loss": np.minimum.accumulate(trace)})
+    history = pd.DataFrame({"step": np.arange(len(trace)), "loss": trace})
     elbow = pd.DataFrame({"n_latent": list(losses), "loss": np.maximum(list(losses.values()), 0)})
     return Representation("recovered", encoder, history, elbow)

@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
-from sc_cirrl._latents._recovery._decoder import residuals, soft_kinks
+from sc_cirrl._latents._encoders import soft_kinks
+from sc_cirrl._latents._recovery._decoder import KINK_ROUNDING, residuals
 from sc_cirrl._latents._recovery._gaussianity import Gaussianity, equal_groups, standardise
 from sc_cirrl._latents._recovery._manifold import lbfgs
 from sc_cirrl._utils._linear import principal_axes
@@ -39,7 +40,7 @@ class Bends:
         weight = chart @ rng.normal(size=(chart.shape[1], n_kinks))
         weight /= np.linalg.norm(weight, axis=0)
         bias = rng.normal(0, 0.8, n_kinks)
-        kinks, linear = soft_kinks(u @ weight + bias), np.column_stack([u, np.ones(len(u))])
+        kinks, linear = soft_kinks(u @ weight + bias, KINK_ROUNDING), np.column_stack([u, np.ones(len(u))])
         projection = linear.T @ kinks / len(u)
         values, axes = principal_axes(np.cov(kinks - linear @ projection, rowvar=False), n_bends)
         keep = values > 1e-5 * values[0]
@@ -47,7 +48,8 @@ class Bends:
         return cls(weight, bias, mixing, values[0] / values[keep])
 
     def __call__(self, u: np.ndarray) -> np.ndarray:
-        return np.column_stack([soft_kinks(u @ self.kink_weight + self.kink_bias), u, np.ones(len(u))]) @ self.mixing
+        kinks = soft_kinks(u @ self.kink_weight + self.kink_bias, KINK_ROUNDING)
+        return np.column_stack([kinks, u, np.ones(len(u))]) @ self.mixing
 
 
 @dataclass(frozen=True)
@@ -78,11 +80,11 @@ class Unmixing:
         rows = equal_groups(env, rng)
         n_features = min(16 * n_latent, 64)
         weight = rng.normal(0, 1.5 / n_latent**0.5, (n_latent, n_features))
-        gaussianity = Gaussianity.of(n_latent + 1, rows.shape[1], rng)
-        y = (y - y.mean()) / y.std()
+        gaussianity = Gaussianity.of(n_latent + y.shape[1], rows.shape[1], rng)
+        y = (y - y.mean(0)) / y.std(0)
         return cls(
             tensor(u[rows]),
-            tensor(y[rows, None]),
+            tensor(y[rows]),
             env[rows[:, 0]],
             rows,
             gaussianity,

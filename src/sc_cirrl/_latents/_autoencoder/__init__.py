@@ -1,0 +1,1 @@
+"""The default recipe: a light distributional autoencoder for noisy screens."""

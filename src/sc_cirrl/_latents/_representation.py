@@ -1,0 +1,22 @@
+"""What every recipe returns."""
+
+from dataclasses import dataclass
+
+import pandas as pd
+
+from sc_cirrl._latents._encoders import Encoder
+
+MAX_LATENTS = 32
+
+
+@dataclass(frozen=True)
+class Representation:
+    """An encoder, with the record of how it was found."""
+
+    #: The encoder's key in `ENCODERS`.
+    recipe: str
+    encoder: Encoder
+    #: `step`, and each loss that was measured in training.
+    history: pd.DataFrame
+    #: `n_latent`, and the `loss` that chose among the sizes.
+    elbow: pd.DataFrame
