@@ -42,10 +42,8 @@ def comparison(original):
 @pytest.fixture
 def mudata():
     warnings.filterwarnings("ignore", module="mudata")
-    try:
-        import mudata
-    except TypeError:
-        pytest.skip("mudata 0.4.1 cannot be imported beside anndata 0.14")
+    import mudata
+
     return mudata
 
 
