@@ -6,11 +6,9 @@ from tempfile import TemporaryDirectory
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yield a path to write a file or folder to. It takes the place of `path` only once it is complete."""
+    """Yield a path to write a file to. It takes the place of `path` only once it is complete."""
     path = path.resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
     with TemporaryDirectory(prefix=f".{path.name}.", dir=path.parent) as scratch:
         yield (draft := Path(scratch, "new"))
-        if draft.is_dir() and path.is_dir():
-            path.rename(Path(scratch, "old"))
         draft.replace(path)
