@@ -1,1 +1,45 @@
-"""From an AnnData to arrays: labels, response, predictors, normalisation and row blocks."""
+"""From an AnnData to arrays: `Problem.of` and `prepare` for a fit, `open_new` for a prediction."""
+
+from sc_cirrl._data._folds import held_out, outer_folds
+from sc_cirrl._data._genes import has_feature_type
+from sc_cirrl._data._labels import UNASSIGNED, Labelling, Labels, is_usual_control, spell_all
+from sc_cirrl._data._matrix import Matrix
+from sc_cirrl._data._new import LOCATIONS, NewData, open_new
+from sc_cirrl._data._prepare import Prepared, prepare
+from sc_cirrl._data._problem import Problem
+from sc_cirrl._data._schema import Schema
+from sc_cirrl._data._screen import GUIDES, Screen, as_list, cell_mask, column, copy_of, modalities
+from sc_cirrl._data._selection import Selection, TransformName
+from sc_cirrl._data._split import Split
+from sc_cirrl._data._stream import Chunk, Stream
+
+__all__ = [
+    "GUIDES",
+    "LOCATIONS",
+    "UNASSIGNED",
+    "Chunk",
+    "Labelling",
+    "Labels",
+    "Matrix",
+    "NewData",
+    "Prepared",
+    "Problem",
+    "Schema",
+    "Screen",
+    "Selection",
+    "Split",
+    "Stream",
+    "TransformName",
+    "as_list",
+    "cell_mask",
+    "column",
+    "copy_of",
+    "has_feature_type",
+    "held_out",
+    "is_usual_control",
+    "modalities",
+    "open_new",
+    "outer_folds",
+    "prepare",
+    "spell_all",
+]  # fmt: skip

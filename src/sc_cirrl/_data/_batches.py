@@ -1,73 +1,81 @@
-"""Centring each batch on its own controls."""
+"""Levelling each batch by its own controls."""
 
 from dataclasses import dataclass
-from functools import partial
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from sc_cirrl._data._labels import UNASSIGNED, factorise
-from sc_cirrl._data._matrix import Block, Matrix
-from sc_cirrl._data._reader import Reader
-from sc_cirrl._data._screen import Screen
-from sc_cirrl._utils._groups import group_sums
+from sc_cirrl._utils._groups import group_means, group_sums
 from sc_cirrl._utils._messages import listing
 
 
-def read_batches(screen: Screen, batch_key: str) -> tuple[np.ndarray, np.ndarray]:
-    """Each cell's batch as a code, and the batches' names."""
-    codes, names = factorise(screen.obs(batch_key, "batch_key"))
-    if (n_missing := np.isin(names, list(UNASSIGNED))[codes].sum()) > 0:
-        raise ValueError(f"{n_missing:,} cells have no batch in {batch_key!r}. Label them or drop them.")
-    return codes, names
+@dataclass(frozen=True)
+class Levels:
+    """What to subtract from the cells of each of a screen's batches."""
+
+    #: (batches, genes), float32.
+    x: np.ndarray
+    #: (batches, responses).
+    y: np.ndarray
 
 
-def require_controls(controls: pd.DataFrame, names: np.ndarray, is_needed: np.ndarray | bool, min_cells: int) -> None:
-    counts = np.bincount(controls["batch"], minlength=len(names))
-    if (is_short := is_needed & (counts < max(min_cells, 1))).any():
+def measured_means(y: np.ndarray, batch: np.ndarray, n_batches: int) -> tuple[np.ndarray, np.ndarray]:
+    """(batches, responses): the mean of the measured values, and their number."""
+    counts = group_sums((~np.isnan(y)).astype(float), batch, n_batches)
+    return group_sums(np.nan_to_num(y), batch, n_batches) / np.maximum(counts, 1), counts
+
+
+def refuse_short_batches(names: np.ndarray, min_cells: int, lacking: str = "controls") -> None:
+    if len(names):
         raise ValueError(
-            f"A batch is centred on its own controls, and these have fewer than {min_cells}: "
-            f"{listing(names[is_short])}. Merge or drop them, or check `env_key` and `control`."
+            f"A batch is levelled by its own {lacking}, and these have fewer than {min_cells}: {listing(names)}. "
+            "Merge or drop them, or check `env_key` and `control`."
         )
 
 
-def _block_sums(reader: Reader, n_batches: int, cells: pd.DataFrame, block: Block) -> np.ndarray:
-    x, y = reader(cells, block)
-    columns = np.column_stack([x, np.nan_to_num(y), np.ones(len(y)), ~np.isnan(y)])
-    return group_sums(columns, cells["batch"].to_numpy(), n_batches)
-
-
-def _control_means(
-    matrix: Matrix, reader: Reader, controls: pd.DataFrame, n_batches: int, client: Any
+def response_levels(
+    y: np.ndarray, batch: np.ndarray, is_control: np.ndarray, names: np.ndarray, min_cells: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    sums = np.asarray(sum(matrix.map(partial(_block_sums, reader, n_batches), controls, client)))
-    return sums[:, :-3] / np.maximum(sums[:, -2:-1], 1), sums[:, -3] / np.maximum(sums[:, -1], 1)
+    """The average batch's control mean of each response, and each batch's offset from it: NaN if it is unknown."""
+    means, counts = measured_means(y[is_control], batch[is_control], len(names))
+    is_known = counts >= max(min_cells, 1)
+    in_others = measured_means(y[~is_control], batch[~is_control], len(names))[1]
+    is_short = (~is_known & (in_others >= min_cells)).any(axis=1)
+    refuse_short_batches(names[is_short], min_cells, "controls with a measured response")
+    centre = (means * is_known).sum(axis=0) / np.maximum(is_known.sum(axis=0), 1)
+    return centre, np.where(is_known, means - centre, np.nan)
 
 
 @dataclass(frozen=True)
 class Batches:
-    """How far each batch's controls lie from the average batch's, in the predictors and in the response."""
+    """How far each training batch's controls lie from the average batch's, in the predictors and the responses."""
 
     names: np.ndarray
-    centre: np.ndarray
+    #: The controls behind each batch's offsets.
+    n_controls: np.ndarray
+    x_centre: np.ndarray
     x_offset: np.ndarray
+    y_centre: np.ndarray
+    #: NaN where a batch's controls lack the response.
     y_offset: np.ndarray
 
     @classmethod
-    def fit(cls, matrix: Matrix, reader: Reader, controls: pd.DataFrame, names: np.ndarray, client: Any) -> "Batches":
-        x, y = _control_means(matrix, reader, controls, len(names), client)
-        return cls(names, x.mean(0), (x - x.mean(0)).astype(np.float32), y - y.mean())
-
-    def extend(
-        self, matrix: Matrix, reader: Reader, controls: pd.DataFrame, names: np.ndarray, *, min_cells: int, client: Any
+    def fit(
+        cls, x: np.ndarray, y: np.ndarray, batch: np.ndarray, is_control: np.ndarray, names: np.ndarray, min_cells: int
     ) -> "Batches":
-        """Offsets for the batches of new data: the stored ones if known, else the predictors' from new controls."""
-        known = pd.Index(self.names).get_indexer(pd.Index(names))
-        x_offset, y_offset, is_new = self.x_offset[known], self.y_offset[known], known < 0
-        if is_new.any():
-            controls = controls[is_new[controls["batch"]]]
-            require_controls(controls, names, is_new, min_cells)
-            x_offset[is_new] = _control_means(matrix, reader, controls, len(names), client)[0][is_new] - self.centre
-            y_offset[is_new] = 0
-        return Batches(names, self.centre, x_offset, y_offset)
+        counts = np.bincount(batch[is_control], minlength=len(names))
+        trained = np.flatnonzero(counts)
+        means = group_means(x[is_control], batch[is_control], len(names))[trained]
+        y_centre, y_offset = response_levels(y, batch, is_control, names, min_cells)
+        x_offset = (means - means.mean(axis=0)).astype(np.float32)
+        return cls(names[trained], counts[trained], means.mean(axis=0), x_offset, y_centre, y_offset[trained])
+
+    def positions(self, names: np.ndarray) -> np.ndarray:
+        return pd.Index(self.names).get_indexer(pd.Index(names))
+
+    def levels(self, names: np.ndarray) -> Levels:
+        """The stored offsets of batches with these names. Any other is taken for the average batch."""
+        known = self.positions(names)[:, None]
+        return Levels(
+            *(np.where(known >= 0, np.nan_to_num(offset[known[:, 0]]), 0) for offset in (self.x_offset, self.y_offset))
+        )

@@ -1,6 +1,8 @@
 """Which perturbation each cell received."""
 
 import re
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -25,11 +27,27 @@ def spell_all(labels: Any) -> list[str]:
     return list(dict.fromkeys(spell(label) for label in as_list(labels)))
 
 
+def is_usual_control(label: str) -> bool:
+    return re.sub(r"[-_ ]", "", label).casefold() in _USUAL_CONTROLS
+
+
 def factorise(values: pd.Series) -> tuple[np.ndarray, np.ndarray]:
     """Each cell's code, and the sorted labels that occur. Missing values are the label "nan"."""
     codes, uniques = pd.factorize(values, use_na_sentinel=False)
     labels, merged = np.unique(np.array([spell(label) for label in uniques], dtype=object), return_inverse=True)
     return merged[codes], labels
+
+
+def targeting(targets: Sequence[Iterable[str]], aliases: Sequence[Iterable[str]]) -> np.ndarray:
+    """(labels, features): whether one of a label's targets is one of the names of a feature."""
+    features_called = defaultdict(list)
+    for feature, names in enumerate(aliases):
+        for name in names:
+            features_called[name].append(feature)
+    is_targeted = np.zeros((len(targets), len(aliases)), bool)
+    for label, names in enumerate(targets):
+        is_targeted[label, [feature for name in names for feature in features_called.get(name, ())]] = True
+    return is_targeted
 
 
 @dataclass(frozen=True)
@@ -69,6 +87,10 @@ class Labelling:
     def canonical(self, label: str) -> str:
         return self.sep.join(sorted(self.split(label))) if self.sep else label
 
+    def _names_controls(self, label: str) -> bool:
+        """Whether a label is a control's, or that of several control guides in one cell."""
+        return label in self.control or (label not in UNASSIGNED and not self.split(label))
+
     def _present(self, screen: Screen) -> list[list[str]]:
         """The labels in each label column, with a word that is only repeated (`ctrl+ctrl`) counted as that word."""
         keys = {"env_key": self.env_key} | ({"target_key": self.target_key} if self.target_key else {})
@@ -78,10 +100,7 @@ class Labelling:
 
     def usual_controls(self, screen: Screen) -> list[str]:
         """The labels present that are usual spellings of a control."""
-        found = [
-            [label for label in labels if re.sub(r"[-_ ]", "", label).casefold() in _USUAL_CONTROLS]
-            for labels in self._present(screen)
-        ]
+        found = [list(filter(is_usual_control, labels)) for labels in self._present(screen)]
         return [label for label in next(filter(None, found), []) if label not in self.ignore]
 
     def has_controls(self, screen: Screen) -> bool:
@@ -118,7 +137,7 @@ class Labelling:
         for label, target in zip(
             labels[pairs // len(target_labels)], target_labels[pairs % len(target_labels)], strict=True
         ):
-            if label in self.control or (target in self.control and label not in self.ignore):
+            if label in self.control or (self._names_controls(target) and label not in self.ignore):
                 names.append(control_name)
             elif label in UNASSIGNED or label in self.ignore or target in self.ignore:
                 names.append(None)

@@ -2,40 +2,29 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
-from typing import Any, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import h5py
 import numpy as np
 import pandas as pd
 from anndata.abc import CSCDataset, CSRDataset
 from scipy import sparse
-from tqdm.auto import tqdm
 
+from sc_cirrl._data._blocks import Block, dense, take_columns
 from sc_cirrl._utils._cluster import run_tasks
 from sc_cirrl._utils._memory import require_memory
-from sc_cirrl._utils._messages import is_verbose
+from sc_cirrl._utils._messages import progress_bar
 
-Block: TypeAlias = np.ndarray | sparse.csr_array
+if TYPE_CHECKING:
+    from sc_cirrl._data._annotations import Annotations
+
 Result = TypeVar("Result")
 
 _BLOCK_VALUES = 2**24
 _BLOCK_ROWS = 2**14
 _CACHE_BYTES = 6e8
-
-
-def dense(block: Block) -> np.ndarray:
-    return block if isinstance(block, np.ndarray) else block.toarray()
-
-
-def stored_values(block: Block) -> np.ndarray:
-    return block if isinstance(block, np.ndarray) else block.data
-
-
-def take_columns(block: Block, columns: np.ndarray) -> Block:
-    """A copy of some columns, in row-major order whatever the storage, so that sums round alike."""
-    return block.take(columns, axis=1) if isinstance(block, np.ndarray) else block[:, columns]
 
 
 @contextmanager
@@ -55,6 +44,7 @@ class Matrix:
     scheduler: str | None = None
     #: If set, `array` holds only these cells.
     cached_rows: np.ndarray | None = None
+    client: Any = None
 
     @classmethod
     def of(cls, array: Any, name: str) -> "Matrix":
@@ -78,6 +68,9 @@ class Matrix:
     def in_memory(self) -> bool:
         return isinstance(self.array, np.ndarray) or sparse.issparse(self.array)
 
+    def on(self, client: Any) -> "Matrix":
+        return replace(self, client=client)
+
     def portable(self) -> "Matrix":
         """The same matrix in a form that can be sent to a worker: an open file becomes a path that it opens."""
         from anndata.experimental import read_elem_lazy
@@ -88,33 +81,24 @@ class Matrix:
             array = read_elem_lazy(element, chunks=(self._block_rows(), self.n_columns))
         return Matrix(array, "synchronous", self.cached_rows)
 
-    def map(
-        self, function: Callable[[pd.DataFrame, Block], Result], cells: pd.DataFrame, client: Any = None
-    ) -> Iterator[Result]:
-        """Yield `function(some cells, their float32 block)` until `cells`, indexed by sorted position, is used up."""
-        matrix = self if client is None else self.portable()
-        rows = cells.index.to_numpy()
+    def map(self, function: Callable[["Annotations", Block], Result], cells: "Annotations") -> Iterator[Result]:
+        """Yield `function(some cells, their float32 block)` until `cells` is used up."""
+        matrix = self if self.client is None else self.portable()
+        rows = cells.rows
         positions = rows if self.cached_rows is None else np.searchsorted(self.cached_rows, rows)
         edges = [*np.flatnonzero(np.diff(positions // self._block_rows(), prepend=-1)), len(rows)]
-        tasks = (
-            (function, cells.iloc[a:b], *matrix._cut(positions[a:b]), matrix.scheduler) for a, b in pairwise(edges)
-        )
-        results = run_tasks(_apply, tasks, client)
-        return iter(tqdm(results, "reading", len(edges) - 1, leave=False, delay=1, disable=not is_verbose()))
+        tasks = ((function, cells[a:b], *matrix._cut(positions[a:b]), matrix.scheduler) for a, b in pairwise(edges))
+        return iter(progress_bar(run_tasks(_apply, tasks, self.client), "reading", len(edges) - 1))
 
-    def cache(self, cells: pd.DataFrame, client: Any = None) -> "Matrix":
-        """Hold `cells` in memory if they are on disk and small enough, to spare further passes over the file."""
-        if self.in_memory:
-            return self
-        blocks, n_bytes, n_rows = [], 0, 0
-        for block in self.map(lambda _, block: block, cells, client):
-            blocks.append(block)
-            n_bytes += block.nbytes if isinstance(block, np.ndarray) else block.data.nbytes + block.indices.nbytes
-            n_rows += block.shape[0]
-            if n_bytes > _CACHE_BYTES or (n_rows > 1000 and n_bytes / n_rows * len(cells) > _CACHE_BYTES):
-                return self
-        stack = np.vstack if isinstance(blocks[0], np.ndarray) else sparse.vstack
-        return Matrix(stack(blocks), cached_rows=cells.index.to_numpy())
+    def blocks(self) -> Iterator[Block]:
+        """Every row, in float32 blocks that must not be written to."""
+        n_rows, step = self.array.shape[0], self._block_rows()
+        for start in range(0, n_rows, step):
+            yield _apply(lambda _, block: block, None, self.array[start : start + step], None, self.scheduler)
+
+    def columns(self, columns: np.ndarray) -> np.ndarray:
+        """Some columns of every row, as a dense array."""
+        return np.vstack([dense(take_columns(block, columns)) for block in self.blocks()])
 
     def _block_rows(self) -> int:
         n_rows = int(np.clip(_BLOCK_VALUES // max(1, self.n_columns), 1, _BLOCK_ROWS))
@@ -137,8 +121,8 @@ class Matrix:
 
 
 def _apply(
-    function: Callable[[pd.DataFrame, Block], Result],
-    cells: pd.DataFrame,
+    function: Callable[[Any, Block], Result],
+    cells: Any,
     piece: Any,
     wanted: np.ndarray | None,
     scheduler: str | None,

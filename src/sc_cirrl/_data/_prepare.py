@@ -1,25 +1,22 @@
 """From a problem to training arrays. Every choice is made on the training cells alone."""
 
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from functools import partial
 
 import numpy as np
-import pandas as pd
 
-from sc_cirrl._data._batches import Batches, require_controls
-from sc_cirrl._data._features import Features, read_response, without_predictors
-from sc_cirrl._data._matrix import Matrix
+from sc_cirrl._data._batches import Batches, refuse_short_batches
+from sc_cirrl._data._blocks import dense, stack
+from sc_cirrl._data._genes import other_genes
 from sc_cirrl._data._problem import Problem
-from sc_cirrl._data._reader import Reader
-from sc_cirrl._data._screening import MAX_PREDICTORS, screen_genes
-from sc_cirrl._data._split import Split
-from sc_cirrl._data._survey import choose_transform, survey
-from sc_cirrl._utils._memory import require_memory
-from sc_cirrl._utils._messages import listing, logger
-from sc_cirrl._utils._types import Cells
-
-if TYPE_CHECKING:
-    from sc_cirrl._pipeline._options import Options
+from sc_cirrl._data._profile import Profile
+from sc_cirrl._data._reader import Panel, Reader
+from sc_cirrl._data._schema import Locations, Schema
+from sc_cirrl._data._screening import screen_genes
+from sc_cirrl._data._split import Split, draw_sample
+from sc_cirrl._data._stream import Chunker, Stream, has_counts
+from sc_cirrl._data._transform import LINEAR, LOG, Transform
+from sc_cirrl._utils._cells import Cells
 
 
 @dataclass(frozen=True)
@@ -28,112 +25,91 @@ class Prepared:
 
     sample: Cells
     split: Split
-    matrix: Matrix
-    reader: Reader
-    #: Every cell, with its `fold` and its batch's `offset` of the response.
-    cells: pd.DataFrame
-    features: Features
-    #: How a gene response is normalised when the predictors are an embedding.
-    response_features: Features | None
-    batches: Batches | None
+    schema: Schema
+    #: (folds + 1, genes): the genes that screening chose without each fold, and lastly with all cells.
+    is_allowed: np.ndarray
+    stream: Stream
 
 
-def _log_split(problem: Problem, split: Split, options: "Options") -> None:
-    table = split.table
-    trained, held, unused = (table[table["split"] == name] for name in ("train", "holdout", "unused"))
-    logger.info(
-        f"Predicting {problem.response!r}. Training on {table['n_cells'].iloc[0]:,} controls "
-        f"({table['label'].iloc[0]!r}) and {trained['n_cells'].sum():,} cells of {len(trained):,} perturbations; "
-        f"{len(held):,} are held out."
+def _reader(source, columns, depth_columns, cells, selection):
+    x = dense(stack(list(source.matrix.map(lambda _, block: block, cells.thinned(2000)))))
+    some = x[:, depth_columns]
+    counts = bool(some.min() >= 0 and (some == np.rint(some)).mean() > 0.95 and (some[some > 0] % 1 == 0).mean() > 0.9)
+    transform = Transform(output=LOG if selection.transform == "log1p" else LINEAR)
+    if selection.transform == "log_normalize" or (counts and selection.transform == "auto"):
+        depth = cells.depth if selection.depth_key else some.sum(axis=1)
+        transform = Transform(LINEAR, float(np.median(depth)), selection.depth_key is not None, LOG)
+    reader = Reader(source.columns.ids, columns, depth_columns, transform)
+    return reader, x.mean(axis=0), counts, bool(some.min() >= 0 and (some == 0).mean() > 0.1)
+
+
+def prepare(problem: Problem, is_held: np.ndarray, supervised: bool, rng: int) -> Prepared:
+    selection, source, cells = problem.selection, problem.source, problem.cells
+    for_sample, for_folds = np.random.default_rng(rng).spawn(2)
+    genes = np.flatnonzero(other_genes(source.columns, list(problem.own_columns)))[: 0 if selection.obsm else None]
+    is_usable = cells.is_selected & np.concatenate(list(source.matrix.map(partial(has_counts, genes), cells)))
+    split = Split.of(problem.labels, is_usable, is_held, selection.min_cells, for_folds)
+    split.log(selection.min_cells)
+    rows = draw_sample(split.env, cells.batch, ~np.isnan(cells.values).all(axis=1), selection.max_cells, for_sample)
+    reader, abundance, counts, is_sparse = _reader(
+        source, problem.candidates, problem.candidates, cells[rows], selection
     )
-    is_small = unused["n_cells"] < options.min_cells
-    if is_small.any():
-        logger.info(f"Left out, with under {options.min_cells} cells: {listing(unused['label'][is_small])}.")
-    if not is_small.all():
-        logger.info(f"Left out, as they target the response: {listing(unused['label'][~is_small])}.")
-    if n_unassigned := (problem.labels.codes < 0).sum():
-        logger.info(f"Left out {n_unassigned:,} unassigned or ignored cells.")
-    if n_missing := (problem.labels.codes >= 0).sum() - table["n_cells"].sum():
-        logger.info(f"Left out {n_missing:,} cells with no response.")
-
-
-def _load(matrix: Matrix, reader: Reader, cells: pd.DataFrame, client: Any) -> tuple[np.ndarray, np.ndarray]:
-    x, y, start = np.empty((len(cells), len(reader.columns)), np.float32), np.empty(len(cells)), 0
-    for block_x, block_y in matrix.map(reader, cells, client):
-        x[start : start + len(block_y)], y[start : start + len(block_y)] = block_x, block_y
-        start += len(block_y)
-    return x, y
-
-
-def _check_sample(x: np.ndarray, y: np.ndarray, response: str) -> None:
-    if np.isnan(y).any():
-        raise ValueError(f"The response {response!r} has negative values, which cannot be logged. Check `transform`.")
-    if np.ptp(y) <= 1e-12 * np.abs(y).max():
-        raise ValueError(
-            f"The response {response!r} is constant in the training cells, so there is nothing to predict."
+    if selection.obsm:
+        reader, counts, is_sparse = replace(reader, transform=Transform()), False, False
+    is_gene, y_reader, y_panel = problem.kinds == "gene", None, None
+    is_in_block = is_gene
+    if is_gene.any():
+        other = problem.response_source or source
+        counted = np.flatnonzero(other_genes(other.columns, list(problem.response_columns)))
+        y_reader, y_abundance, _, _ = _reader(other, problem.response_columns, counted, cells[rows], selection)
+        y_panel = Panel.of(y_reader, other.columns, y_abundance)
+        if problem.response_source:
+            values = np.empty((len(cells), len(is_gene)))
+            values[:, ~is_gene], values[:, is_gene] = (
+                cells.values,
+                np.vstack(list(other.matrix.map(y_reader.responses, cells))),
+            )
+            cells, y_reader, is_in_block = replace(cells, values=values), None, np.zeros(len(is_gene), bool)
+    chunker = Chunker(reader, genes, None, counts, is_in_block, y_reader)
+    y = np.vstack(list(source.matrix.map(chunker.read_responses, cells[rows])))
+    env, fold = split.env[rows], split.fold[rows]
+    is_visible = np.array([*(~hidden[env] & (fold != i) for i, hidden in enumerate(split.folds.is_hidden)), env >= 0])
+    choice = screen_genes(source.matrix, reader, cells[rows], y, env, is_visible, supervised=supervised)
+    reader, has_depth = replace(reader, columns=choice.columns), counts or is_sparse
+    chunker = replace(chunker, predictors=reader, depth_genes=choice.latent_genes if has_depth else None)
+    chunks = list(source.matrix.map(chunker, cells[rows]))
+    x, depth = np.vstack([chunk.x for chunk in chunks]), np.vstack([chunk.depth for chunk in chunks])
+    batches = None
+    if problem.batch_names is not None:
+        batch, names = cells.batch[rows], problem.batch_names
+        n_controls, n_cells = (
+            np.bincount(cells.batch[mask], minlength=len(names)) for mask in (split.env == 0, split.env >= 0)
         )
-    if not np.ptp(x, axis=0).any():
-        raise ValueError("Every predictor is constant in the training cells.")
-
-
-def _split(problem: Problem, usable: np.ndarray, is_held: np.ndarray, options: "Options") -> tuple[Split, np.ndarray]:
-    """The split, and the positions of the training sample."""
-    split = Split.of(
-        problem.labels,
-        usable=usable,
-        is_held=is_held,
-        is_own=problem.is_own,
-        train_own=options.objective == "paper",
-        min_cells=options.min_cells,
+        refuse_short_batches(names[(n_cells > 0) & (n_controls < selection.min_cells)], selection.min_cells)
+        batches = Batches.fit(x, y, batch, env == 0, names, selection.min_cells)
+        chunker = replace(chunker, levels=(levels := batches.levels(names)))
+        x, y = x - levels.x[batch], y - levels.y[batch]
+    schema = Schema(
+        problem.labelling,
+        Locations(selection.layer, selection.obsm, selection.gene_symbols, selection.depth_key, selection.batch_key),
+        problem.uses_raw,
+        selection.min_cells,
+        problem.responses,
+        problem.lookups,
+        is_gene,
+        np.zeros(len(is_gene), bool),
+        Panel.of(reader, source.columns, abundance),
+        y_panel,
+        choice.latent_genes,
+        counts,
+        has_depth,
+        batches,
+        Profile.of(x),
     )
-    if problem.batch_names is not None:
-        require_controls(problem.cells[split.env == 0], problem.batch_names, True, options.min_cells)
-    return split, split.sample(options.max_cells, np.random.default_rng(options.rng).spawn(2)[0])
-
-
-def prepare(problem: Problem, is_held: np.ndarray, options: "Options", client: Any) -> Prepared:
-    source = problem.embedding or problem.genes
-    assert source is not None
-    cells, genes, reader = problem.cells, problem.genes, source.reader
-    n_values = min(len(cells), options.max_cells) * (3 * min(len(reader.columns), MAX_PREDICTORS) + 1000)
-    require_memory(4 * n_values + 400 * len(cells), "This fit", "Lower `max_cells`.")
-
-    usable = problem.may_have_response()
-    split, rows = _split(problem, usable, is_held, options)
-    cached = (genes or source).matrix.cache(cells.iloc[rows], client)
-    if genes is not None:
-        facts = survey(cached, genes.reader, cells.iloc[rows], client)
-        if not facts["has_response"].all():
-            facts = survey(genes.matrix, genes.reader, cells[split.env >= 0], client)
-            usable[facts.index] = facts["has_response"]
-            split, rows = _split(problem, usable, is_held, options)
-            facts, cached = facts.loc[rows], genes.matrix
-    _log_split(problem, split, options)
-
-    response_features = None
-    if genes is not None:
-        reader = choose_transform(genes.reader, facts, options.transform)
-        if problem.embedding is not None:
-            response_features = Features.of(without_predictors(reader), genes.symbols)
-            cells = read_response(genes.matrix, without_predictors(reader), cells, client)
-            reader, cached = source.reader, source.matrix
-
-    supervised = options.objective != "paper"
-    reader = replace(
-        reader, columns=screen_genes(cached, reader, cells.iloc[rows], supervised=supervised, client=client)
-    )
-    logger.info(
-        f"Using {len(reader.columns):,} of {len(source.reader.columns):,} possible predictors, in {len(rows):,} cells."
-    )
-    batches, cells = None, cells.assign(fold=split.folds(np.random.default_rng(options.rng).spawn(2)[1]), offset=0.0)
-    if problem.batch_names is not None:
-        batches = Batches.fit(source.matrix, reader, cells[split.env == 0], problem.batch_names, client)
-        reader, cells["offset"] = replace(reader, batch_offset=batches.x_offset), batches.y_offset[cells["batch"]]
-
-    chosen = cells.iloc[rows]
-    x, y = _load(cached, reader, chosen, client)
-    _check_sample(x, y, problem.response)
-    sample = Cells(x, y - chosen["offset"].to_numpy(), split.env[rows], chosen["fold"].to_numpy())
     return Prepared(
-        sample, split, source.matrix, reader, cells, Features.of(reader, source.symbols), response_features, batches
+        Cells(x, depth, y, env, fold, split.folds),
+        split,
+        schema,
+        choice.is_allowed,
+        Stream(source.matrix, cells, chunker),
     )

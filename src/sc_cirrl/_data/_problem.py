@@ -1,118 +1,155 @@
-"""One prediction task, cut loose from its AnnData so that it can travel to a worker."""
+"""One task, cut loose from its AnnData so that it can travel to a worker."""
 
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import Any
 
 import numpy as np
-import pandas as pd
 
-from sc_cirrl._data._batches import read_batches
-from sc_cirrl._data._genes import candidate_columns, gene_mask
-from sc_cirrl._data._labels import Labelling, Labels
-from sc_cirrl._data._matrix import Matrix
-from sc_cirrl._data._reader import Reader
-from sc_cirrl._data._response import Response, require_response
-from sc_cirrl._data._screen import Screen
-from sc_cirrl._utils._messages import logger
-
-if TYPE_CHECKING:
-    from sc_cirrl._pipeline._options import Options
-
-
-def cell_table(screen: Screen, depth_key: str | None, batch_key: str | None) -> tuple[pd.DataFrame, np.ndarray | None]:
-    """What a `Reader` needs from `obs`, by position and as yet with no response; and the batches' names."""
-    cells, batch_names = pd.DataFrame({"y": np.full(screen.adata.n_obs, np.nan)}), None
-    if depth_key is not None:
-        depth = pd.to_numeric(screen.obs(depth_key, "depth_key"), errors="coerce").to_numpy(float, na_value=np.nan)
-        if (n_bad := (~((depth >= 0) & (depth < np.inf))).sum()) > 0:
-            raise ValueError(f"depth_key={depth_key!r} is missing, negative or not a number in {n_bad:,} cells.")
-        cells["depth"] = depth
-    if batch_key is not None:
-        cells["batch"], batch_names = read_batches(screen, batch_key)
-    return cells, batch_names
-
-
-@dataclass(frozen=True)
-class Source:
-    """A matrix, and which of its columns to read."""
-
-    matrix: Matrix
-    reader: Reader
-    symbols: np.ndarray
+from sc_cirrl._data._annotations import Annotations, annotate
+from sc_cirrl._data._genes import Columns, Source, candidate_columns, named_columns, wanted_genes
+from sc_cirrl._data._labels import Labelling, Labels, targeting
+from sc_cirrl._data._responses import Response, places, read_values, require_responses
+from sc_cirrl._data._screen import Screen, cell_mask
+from sc_cirrl._data._selection import Selection
+from sc_cirrl._utils._messages import listing
 
 
 @dataclass(frozen=True)
 class Problem:
-    response: str
-    #: `X` or a layer: the predictors unless there is an embedding, and the response if it is a gene.
-    genes: Source | None
-    embedding: Source | None
-    cells: pd.DataFrame
+    selection: Selection
+    responses: list[str]
+    #: For each response: a name that finds it in new data, and where it was ("gene", "obs" or "assay").
+    lookups: list[str]
+    kinds: np.ndarray
+    #: The matrix of predictors, and the columns of it that may be used.
+    source: Source
+    candidates: np.ndarray
+    #: The matrix of the gene responses, if it is not that of the predictors; and their columns in either.
+    response_source: Source | None
+    response_columns: np.ndarray
+    uses_raw: bool
+    #: Every cell, with the responses that are not genes.
+    cells: Annotations
     batch_names: np.ndarray | None
     labelling: Labelling
     labels: Labels
-    #: The environments that target the response.
-    is_own: np.ndarray
+    #: (labels, responses): whether the perturbation targets the response.
+    targets_response: np.ndarray
+
+    @classmethod
+    def of(cls, screen: Screen, selection: Selection, client: Any = None) -> "Problem":
+        labelling = Labelling(
+            selection.env_key, selection.control, selection.ignore, selection.sep, selection.target_key
+        )
+        labelling = labelling.checked(screen)
+        labels = labelling.read(screen)
+        if selection.gene_symbols is not None:
+            screen.var(selection.gene_symbols, "gene_symbols")
+        responses = require_responses(
+            screen, places(screen, selection.layer, selection.gene_symbols), selection.response
+        )
+        genes = [response for response in responses if response.is_gene]
+        _refuse_unused_settings(selection, responses)
+
+        wanted = None if selection.obsm else wanted_genes(screen, selection.mask_var)
+        uses_raw = _needs_raw(screen, selection, genes, wanted)
+        expression = None
+        if genes or not selection.obsm:
+            expression = Source.genes(screen, selection.layer, selection.gene_symbols, raw=uses_raw).on(client)
+        response_columns = _gene_columns(expression, genes)
+        source, candidates = _predictors(
+            screen, selection, responses, wanted, None if uses_raw and selection.layer else expression
+        )
+
+        values = read_values([response for response in responses if not response.is_gene], screen.adata.n_obs)
+        is_selected = cell_mask(screen, selection.mask_obs, "mask_obs")
+        cells, batch_names = annotate(screen, selection.depth_key, selection.batch_key, values, is_selected)
+        return cls(
+            selection=replace(selection, mask_var=None, mask_obs=None),
+            responses=[response.name for response in responses],
+            lookups=[response.lookup for response in responses],
+            kinds=np.array([_kind(response) for response in responses], dtype=object),
+            source=source.on(client),
+            candidates=candidates,
+            response_source=expression if genes and source is not expression else None,
+            response_columns=response_columns,
+            uses_raw=uses_raw,
+            cells=cells,
+            batch_names=batch_names,
+            labelling=labelling,
+            labels=labels,
+            targets_response=targeting(labels.targets, [response.aliases for response in responses]),
+        )
 
     @property
-    def response_is_gene(self) -> bool:
-        return self.genes is not None and self.genes.reader.response_column is not None
+    def n_cells(self) -> np.ndarray:
+        """Each label's cells within `mask_obs`. Those without counts show only once the matrix is read."""
+        return self.labels.sizes(self.cells.is_selected)
 
-    def may_have_response(self) -> np.ndarray:
-        """The cells not known to lack the response. A gene's missing values show only once it is read."""
-        return self.cells["y"].notna().to_numpy() | self.response_is_gene
+    @property
+    def own_columns(self) -> np.ndarray:
+        """The responses' columns in the predictors' matrix."""
+        return self.response_columns if self.response_source is None else self.response_columns[:0]
 
     def portable(self) -> "Problem":
-        genes, embedding = (s and replace(s, matrix=s.matrix.portable()) for s in (self.genes, self.embedding))
-        return replace(self, genes=genes, embedding=embedding)
+        source, other = (s and replace(s, matrix=s.matrix.portable()) for s in (self.source, self.response_source))
+        return replace(self, source=source, response_source=other)
 
 
-def _genes(screen: Screen, options: "Options", responses: list[Response]) -> Source | None:
-    own = [response.column for response in responses if response.column is not None]
-    if options.obsm is not None and not own:
-        return None
-    ids, symbols = screen.gene_names(), screen.gene_names(options.gene_symbols)
-    if options.obsm is None:
-        mask, exclude = gene_mask(screen, options.mask_var, options.gene_symbols), options.exclude
-    else:
-        mask, exclude = np.ones(len(ids), bool), []
-        logger.warning(
-            f"If obsm[{options.obsm!r}] was computed with the response among its genes, errors will look too good."
-        )
-    columns = candidate_columns(ids, symbols, mask, exclude=exclude, responses=own)
-    return Source(screen.expression(options.layer), Reader(ids, columns, columns), symbols)
+def _kind(response: Response) -> str:
+    return "gene" if response.is_gene else "obs" if response.place.kind == "obs" else "assay"
 
 
-def _embedding(screen: Screen, options: "Options", responses: list[Response]) -> Source | None:
-    if options.obsm is None:
-        return None
-    matrix, names = screen.embedding(options.obsm)
-    own = [response.obsm[1] for response in responses if response.obsm and response.obsm[0] == options.obsm]
-    columns = candidate_columns(names, names, np.ones(len(names), bool), exclude=options.exclude, responses=own)
-    return Source(matrix, Reader(names, columns, columns), names)
+def _refuse_unused_settings(selection: Selection, responses: list[Response]) -> None:
+    if selection.obsm is None or any(response.place.kind in ("var", "raw") for response in responses):
+        return
+    unused = [name for name in ("layer", "depth_key") if getattr(selection, name) is not None]
+    if selection.transform != "auto" and all(response.place.kind == "obs" for response in responses):
+        unused.append("transform")
+    if unused:
+        raise ValueError(f"{listing(unused)} would do nothing: with `obsm` and no gene as a response, no gene is read.")
 
 
-def pose(screen: Screen, options: "Options") -> list[Problem]:
-    """A problem for each response. No response is a predictor for another, as new data may have none of them."""
-    labelling = Labelling(options.env_key, options.control, options.ignore, options.sep, options.target_key)
-    labelling = labelling.checked(screen)
-    labels = labelling.read(screen)
-    responses = [require_response(screen, name, options.gene_symbols) for name in options.response]
-    cells, batch_names = cell_table(screen, options.depth_key, options.batch_key)
-    genes, embedding = _genes(screen, options, responses), _embedding(screen, options, responses)
-    problems = []
-    for response in responses:
-        own_genes = genes and replace(genes, reader=replace(genes.reader, response_column=response.column))
-        problems.append(
-            Problem(
-                response.name,
-                None if embedding and response.column is None else own_genes,
-                embedding,
-                cells if response.values is None else cells.assign(y=response.values),
-                batch_names,
-                labelling,
-                labels,
-                np.array([not response.aliases.isdisjoint(targets) for targets in labels.targets]),
-            )
-        )
-    return problems
+def _needs_raw(screen: Screen, selection: Selection, genes: list[Response], wanted: Any) -> bool:
+    """As with scanpy's `use_raw`, every gene comes from `raw` once one is found only there."""
+    if screen.adata.raw is None:
+        return False
+    if any(response.place.kind == "raw" for response in genes):
+        return True
+    if selection.layer is not None or selection.obsm is not None:
+        return False
+    return screen.adata.X is None or (
+        isinstance(wanted, list) and bool(Columns.of(screen.adata.var, selection.gene_symbols).lacking(wanted))
+    )
+
+
+def _gene_columns(source: Source | None, genes: list[Response]) -> np.ndarray:
+    if source is None:
+        return np.empty(0, np.intp)
+    found = [
+        [gene.column]
+        if len(gene.place.columns.ids) == len(source.columns.ids)
+        and gene.place.columns.ids[gene.column] == source.columns.ids[gene.column]
+        else source.columns.called(gene.place.columns.ids[gene.column])
+        for gene in genes
+    ]
+    if lost := [gene.name for gene, columns in zip(genes, found, strict=True) if len(columns) != 1]:
+        raise KeyError(f"The genes are read from `raw`, which must have each of these once: {listing(lost)}.")
+    return np.array([columns[0] for columns in found], np.intp)
+
+
+def _predictors(
+    screen: Screen, selection: Selection, responses: list[Response], wanted: Any, expression: Source | None
+) -> tuple[Source, np.ndarray]:
+    """The matrix of predictors and its usable columns. No response is one, as new data may have none of them."""
+    if selection.obsm is not None:
+        source = Source.embedding(screen, selection.obsm)
+        own = [r.column for r in responses if r.place.kind == "obsm" and r.place.prefix == selection.obsm]
+        return source, candidate_columns(source.columns, source.columns.is_gene, selection.exclude, own)
+    source = expression or Source.genes(screen, selection.layer, selection.gene_symbols)
+    if isinstance(wanted, list):
+        wanted = named_columns(source.columns, wanted, "mask_var")
+    elif not np.array_equal(source.columns.ids, names := np.asarray(screen.adata.var_names, dtype=object)):
+        wanted = source.columns.among(names[wanted])
+    own = np.flatnonzero(source.columns.among(name for r in responses if r.is_gene for name in r.aliases))
+    return source, candidate_columns(source.columns, wanted, selection.exclude, list(own))

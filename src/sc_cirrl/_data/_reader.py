@@ -1,137 +1,104 @@
-"""From a stored block to normalised predictors and a response."""
+"""Some columns of a matrix, normalised: by position in a `Reader`, and by name in a stored `Panel`."""
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, field
 
 import numpy as np
-import pandas as pd
 
-from sc_cirrl._data._matrix import Block, dense, stored_values, take_columns
-from sc_cirrl._utils._messages import listing
-
-TransformName = Literal["auto", "none", "log1p", "log_normalize"]
-
-
-def is_whole(block: Block) -> bool:
-    values = stored_values(block)
-    return bool(values.min(initial=0) >= 0 and (values == np.rint(values)).all())
-
-
-def row_totals(block: Block, columns: np.ndarray, *, unlog: bool = False) -> np.ndarray:
-    """Sum some columns in float64, where the order of the terms no longer shows in a float32 result."""
-    block = take_columns(block, columns) if isinstance(block, np.ndarray) else block
-    with np.errstate(over="ignore", invalid="ignore"):
-        if unlog:
-            block = np.expm1(block) if isinstance(block, np.ndarray) else block.expm1()
-        if isinstance(block, np.ndarray):
-            return block.sum(axis=1, dtype=np.float64)
-        is_wanted = np.zeros(block.shape[1])
-        is_wanted[columns] = 1
-        return block @ is_wanted if np.isfinite(block.data).all() else block[:, columns] @ np.ones(len(columns))
-
-
-def refuse_values(block: Block, names: np.ndarray, *, negative: bool = False) -> None:
-    """Refuse NaN and infinite values, and negative ones if asked, naming the columns."""
-    values = stored_values(block)
-    checks = {"NaN or infinite values": ~np.isfinite(values)}
-    if negative:
-        checks["negative values, which cannot be logged"] = values < 0
-    for fault, is_bad in checks.items():
-        if is_bad.any():
-            columns = np.flatnonzero(is_bad.any(0)) if isinstance(block, np.ndarray) else block.indices[is_bad]
-            raise ValueError(
-                f"The predictors {listing(names[np.unique(columns)])} have {fault}. Mend them, or `exclude=` them."
-            )
-
-
-@dataclass(frozen=True)
-class Transform:
-    """x → log1p(expm1(x) · target_sum / depth), with each of the three steps optional."""
-
-    unlog: bool = False
-    target_sum: float | None = None
-    log: bool = False
-    #: Whether the training data were counts, which new data must match; `None` if either will do.
-    expects_counts: bool | None = None
-    #: Whether a gene response gets these steps too. It does not when they only close a leak.
-    applies_to_response: bool = True
-
-    def __call__(self, block: Block, depth: np.ndarray | None) -> Block:
-        """Transform a block that the caller owns, in place. A sparse one stays sparse."""
-        values = stored_values(block)
-        if self.unlog:
-            np.expm1(values, out=values)
-        if self.target_sum is not None and depth is not None:
-            factor = (self.target_sum / np.where(depth > 0, depth, self.target_sum)).astype(np.float32)
-            values *= factor[:, None] if isinstance(block, np.ndarray) else np.repeat(factor, np.diff(block.indptr))
-        if self.log:
-            np.log1p(values, out=values)
-        return block
-
-    def check_kind(self, block: Block) -> None:
-        """Refuse counts given to a model of normalised values, and the reverse."""
-        if self.expects_counts is None or not stored_values(block).any() or is_whole(block) == self.expects_counts:
-            return
-        fitted, given = (
-            ("raw counts", "not whole numbers") if self.expects_counts else ("normalised values", "raw counts")
-        )
-        raise ValueError(
-            f"The model was fitted on {fitted}, but these data are {given}. Give it {fitted}, with `layer=`."
-        )
+from sc_cirrl._data._annotations import Annotations
+from sc_cirrl._data._blocks import Block, dense, refuse_values, row_totals, scale_rows, take_columns
+from sc_cirrl._data._genes import Columns
+from sc_cirrl._data._transform import Transform
 
 
 @dataclass(frozen=True)
 class Reader:
-    """Reads the predictors and the response out of row blocks.
-
-    What it needs from `obs` comes with each block, as the columns `depth`, `y` and `batch` of a table of cells.
-    """
-
+    #: The names of all the matrix's columns, for messages.
     names: np.ndarray
     columns: np.ndarray
-    #: The columns whose sum is the depth, unless `uses_depth_key`.
-    panel: np.ndarray
-    transform: Transform = Transform()
-    uses_depth_key: bool = False
-    response_column: int | None = None
-    checks_kind: bool = False
-    #: What to subtract from the predictors of each batch.
-    batch_offset: np.ndarray | None = None
+    #: The columns whose sum is a cell's depth, where the transform needs that.
+    depth_columns: np.ndarray
+    #: Any scaling of single genes in it has an entry for each of the matrix's columns.
+    transform: Transform = field(default_factory=Transform)
+    #: The share of the training cells' depth that `depth_columns` make up. It is below 1 where new data lack genes.
+    depth_share: float = 1.0
 
-    def read(self, cells: pd.DataFrame, block: Block) -> tuple[Block, np.ndarray]:
-        """The transformed predictors, as sparse as they were stored, and the response (NaN where unknown)."""
-        x = take_columns(block, self.columns)
-        if self.checks_kind:
-            refuse_values(x, self.names[self.columns])
-            self.transform.check_kind(x)
-        refuse_values(x, self.names[self.columns], negative=self.transform.log and not self.transform.unlog)
-        depth = self.depth(cells, block)
-        return self.transform(x, depth), self._response(cells, block, depth)
+    @property
+    def sums_depth(self) -> bool:
+        return self.transform.target_sum is not None and not self.transform.uses_depth_key
 
-    def __call__(self, cells: pd.DataFrame, block: Block) -> tuple[np.ndarray, np.ndarray]:
-        """The dense predictors, centred by batch, and the response."""
-        sparse_x, y = self.read(cells, block)
-        x = dense(sparse_x)
-        if self.batch_offset is not None:
-            x -= self.batch_offset[cells["batch"].to_numpy()]
-        return x, y
-
-    def depth(self, cells: pd.DataFrame, block: Block) -> np.ndarray | None:
+    def depth(self, cells: Annotations, block: Block) -> np.ndarray | None:
         """Each cell's depth, if the transform divides by it."""
-        if self.transform.target_sum is None:
-            return None
-        if self.uses_depth_key:
-            return cells["depth"].to_numpy()
-        totals = row_totals(block, self.panel, unlog=self.transform.unlog)
+        if not self.sums_depth:
+            return cells.depth if self.transform.uses_depth_key else None
+        if self.transform.stored.is_linear:
+            totals = row_totals(block, self.depth_columns)
+        else:
+            linear = self.transform.stored[self.depth_columns].undo(take_columns(block, self.depth_columns))
+            totals = row_totals(linear, np.arange(linear.shape[1]))
         if not np.isfinite(totals).all():
-            refuse_values(take_columns(block, self.panel), self.names[self.panel])
+            refuse_values(take_columns(block, self.depth_columns), self.names[self.depth_columns])
             raise ValueError("The model was fitted on log values, but these are too large to be logs.")
-        return totals
+        return totals / self.depth_share
 
-    def _response(self, cells: pd.DataFrame, block: Block, depth: np.ndarray | None) -> np.ndarray:
-        if self.response_column is None:
-            return cells["y"].to_numpy()
-        y = dense(take_columns(block, np.array([self.response_column])))
-        with np.errstate(invalid="ignore", divide="ignore"):
-            y = dense(self.transform(y, depth)) if self.transform.applies_to_response else y
-        return np.where(np.isinf(y[:, 0]), np.nan, y[:, 0].astype(np.float64))
+    def _normalised(self, values: Block, depth: np.ndarray | None) -> Block:
+        transform = self.transform[self.columns]
+        values = transform.stored.undo(values)
+        if depth is not None and transform.target_sum is not None:
+            scale_rows(values, transform.target_sum / np.where(depth > 0, depth, transform.target_sum))
+        return transform.output.apply(values)
+
+    def predictors(self, cells: Annotations, block: Block) -> tuple[Block, np.ndarray | None]:
+        """The normalised columns, as sparse as they were stored, and the depth that they were divided by."""
+        values, transform = take_columns(block, self.columns), self.transform
+        refuse_values(
+            values, self.names[self.columns], negative=transform.stored.is_linear and not transform.output.is_linear
+        )
+        depth = self.depth(cells, block)
+        return self._normalised(values, depth), depth
+
+    def responses(self, cells: Annotations, block: Block) -> np.ndarray:
+        """The normalised columns, with NaN where a value is unknown."""
+        depth = self.depth(cells, block)
+        y = dense(self._normalised(dense(take_columns(block, self.columns)), depth)).astype(np.float64)
+        y[np.isinf(y)] = np.nan
+        if depth is not None:
+            y[depth <= 0] = np.nan
+        return y
+
+
+@dataclass(frozen=True)
+class Panel:
+    """A `Reader` by name instead of by position."""
+
+    #: The genes that are read, then any others that count towards the depth.
+    names: np.ndarray
+    symbols: np.ndarray
+    n_read: int
+    #: Each gene's share of the training cells' depth: 0 for one that does not count towards it.
+    share: np.ndarray
+    transform: Transform
+
+    @classmethod
+    def of(cls, reader: Reader, columns: Columns, abundance: np.ndarray) -> "Panel":
+        """`abundance` is in proportion to the linear values of each of the matrix's columns."""
+        counted = reader.depth_columns if reader.sums_depth else reader.depth_columns[:0]
+        needed = np.append(reader.columns, np.setdiff1d(counted, reader.columns))
+        share = np.where(np.isin(needed, counted), np.maximum(abundance[needed], 1e-12), 0)
+        return cls(
+            columns.ids[needed],
+            columns.symbols[needed],
+            len(reader.columns),
+            share / (share.sum() or 1),
+            reader.transform[needed],
+        )
+
+    def reader(self, columns: Columns, found: np.ndarray) -> Reader:
+        """A reader of those genes that new data have. `found` gives each gene's column there, or −1."""
+        is_found = found >= 0
+        gene_at = np.zeros(len(columns.ids), np.intp)
+        gene_at[found[is_found]] = np.flatnonzero(is_found)
+        read = found[: self.n_read]
+        depth_share = 1 - self.share[~is_found].sum()
+        return Reader(
+            columns.ids, read[read >= 0], found[is_found & (self.share > 0)], self.transform[gene_at], depth_share
+        )

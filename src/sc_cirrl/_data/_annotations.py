@@ -1,0 +1,60 @@
+"""What is known of cells without reading the matrix."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from sc_cirrl._data._labels import UNASSIGNED, factorise
+from sc_cirrl._data._screen import Screen
+
+
+@dataclass(frozen=True)
+class Annotations:
+    """Arrays with an entry for each of some cells. A slice of them travels with each block of the matrix."""
+
+    #: The cells' positions in the screen, sorted.
+    rows: np.ndarray
+    #: From `depth_key`, or NaN.
+    depth: np.ndarray
+    batch: np.ndarray
+    #: (cells, responses): those responses that are not read from the block.
+    values: np.ndarray
+    is_selected: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, some: np.ndarray | slice) -> "Annotations":
+        return Annotations(
+            self.rows[some], self.depth[some], self.batch[some], self.values[some], self.is_selected[some]
+        )
+
+    def thinned(self, size: int) -> "Annotations":
+        """At most `size` of the cells, evenly spaced."""
+        return self if len(self) <= size else self[np.arange(size) * len(self) // size]
+
+
+def _read_depth(screen: Screen, key: str, is_selected: np.ndarray) -> np.ndarray:
+    depth = pd.to_numeric(screen.obs(key, "depth_key"), errors="coerce").to_numpy(float, na_value=np.nan)
+    is_valid = (depth >= 0) & (depth < np.inf)
+    if n_bad := (is_selected & ~is_valid).sum():
+        raise ValueError(f"depth_key={key!r} is missing, negative or not a number in {n_bad:,} cells.")
+    return np.where(is_valid, depth, 0)
+
+
+def _read_batches(screen: Screen, key: str, is_selected: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    codes, names = factorise(screen.obs(key, "batch_key"))
+    if n_missing := np.isin(names, list(UNASSIGNED))[codes[is_selected]].sum():
+        raise ValueError(f"{n_missing:,} cells have no batch in {key!r}. Label them or drop them.")
+    return codes, names
+
+
+def annotate(
+    screen: Screen, depth_key: str | None, batch_key: str | None, values: np.ndarray, is_selected: np.ndarray
+) -> tuple[Annotations, np.ndarray | None]:
+    """Every cell's annotations, and the names of the batches if there are any."""
+    n = len(is_selected)
+    depth = np.full(n, np.nan) if depth_key is None else _read_depth(screen, depth_key, is_selected)
+    batch, names = (np.zeros(n, np.intp), None) if batch_key is None else _read_batches(screen, batch_key, is_selected)
+    return Annotations(np.arange(n), depth, batch, values, is_selected), names
