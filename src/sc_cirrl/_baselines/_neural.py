@@ -3,13 +3,13 @@
 import numpy as np
 import torch
 
-from sc_cirrl._baselines._classical import Predictor, perturbation_mse
-from sc_cirrl._predictor._supervised import default_steps
+from sc_cirrl._baselines._task import Fitted, Task, left_out_mse
+from sc_cirrl._utils._cells import Cells
+from sc_cirrl._utils._descent import default_steps
 from sc_cirrl._utils._linear import column_scale
 from sc_cirrl._utils._network import forward, new_layers, select
 from sc_cirrl._utils._settings import Training
-from sc_cirrl._utils._training import Losses, Weights, choose_device, descend, tensor
-from sc_cirrl._utils._types import Cells
+from sc_cirrl._utils._training import Losses, Weights, choose_device, descend, tensor, torch_defaults
 
 #: The (weight decay, invariance penalty) settings to choose among.
 _SETTINGS = {
@@ -21,7 +21,7 @@ _ENVS_PER_STEP, _CELLS_PER_ENV = 8, 32
 
 def _draws(cells: Cells, fold: int, n_steps: int, by_env: bool, rng: np.random.Generator) -> np.ndarray:
     """Cells from outside `fold`, as (steps, groups, cells). With `by_env`, each group is from one environment."""
-    allowed = np.flatnonzero(cells.fold != fold)
+    allowed = np.flatnonzero(cells.visible_to(fold) if fold < cells.folds.n_folds else cells.env >= 0)
     shape = (n_steps, _ENVS_PER_STEP, _CELLS_PER_ENV)
     if not by_env:
         return rng.choice(allowed, shape)
@@ -31,11 +31,14 @@ def _draws(cells: Cells, fold: int, n_steps: int, by_env: bool, rng: np.random.G
     return allowed[starts[envs] + (rng.random(shape) * sizes[envs]).astype(int)]
 
 
-def neural_baseline(method: str, cells: Cells, training: Training, rng: np.random.Generator) -> Predictor:
+@torch_defaults()
+def neural_baseline(method: str, task: Task) -> Fitted:
     """Train every setting on every fold and on all cells, as one batch; average the networks of the best setting."""
+    cells, training, rng = task.cells, task.training, np.random.default_rng(task.seed)
+    centre, spread = task.y.mean(), task.y.std()
     mean, scale = cells.x.mean(0), column_scale(cells.x.var(0)).astype(np.float32)
-    x, y = (cells.x - mean) / scale, (cells.y - cells.y.mean()) / cells.y.std()
-    n_folds, settings = cells.fold.max() + 1, np.array(_SETTINGS[method], float)
+    x, y = (cells.x - mean) / scale, (task.y - centre) / spread
+    n_folds, settings = cells.folds.n_folds, np.array(_SETTINGS[method], float)
     folds = np.tile(np.arange(n_folds + 1), len(settings))
     decay, penalty = np.repeat(settings, n_folds + 1, axis=0).T
     layers = new_layers(len(folds), [x.shape[1], training.width, max(1, training.width // 2), 1], rng)
@@ -54,14 +57,12 @@ def neural_baseline(method: str, cells: Cells, training: Training, rng: np.rando
         weight = penalties * min(1, 2 * step / n_steps)
         return {"loss": (errors.square().mean(1) + weight * halves.prod(2).mean(1)) / (1 + weight)}
 
-    loop = Training(progress=training.progress)
     trained = descend(
-        layers, losses, n_steps=n_steps, learning_rate=0.01, training=loop, device=device, weight_decay=decay
+        layers, losses, n_steps=n_steps, learning_rate=0.01, training=Training(), device=device, weight_decay=decay
     ).weights
-    left_out = np.empty((len(y), len(settings)))
+    left_out = np.zeros((len(y), len(settings)))
     for fold in range(n_folds):
         left_out[cells.fold == fold] = forward(select(trained, folds == fold), x[cells.fold == fold])[..., 0].T
-    best = perturbation_mse(left_out * cells.y.std() + cells.y.mean(), cells).argmin()
+    best = left_out_mse(left_out * spread + centre, cells).argmin()
     chosen = select(trained, slice(best * (n_folds + 1), (best + 1) * (n_folds + 1)))
-    centre, spread = cells.y.mean(), cells.y.std()
-    return lambda new: forward(chosen, (new - mean) / scale).mean(0)[:, 0] * spread + centre
+    return {None: lambda new: forward(chosen, (new - mean) / scale).mean(0)[:, 0] * spread + centre}

@@ -1,14 +1,15 @@
 """Uncertainty, from how the model did on perturbations that it had not seen."""
 
+from dataclasses import dataclass
+
 import numpy as np
+from scipy.special import ndtri
 
-from sc_cirrl._head._head import Head, centred
-from sc_cirrl._utils._groups import group_means
-from sc_cirrl._utils._linear import whitener
+from sc_cirrl._head._head import Head
+from sc_cirrl._utils._groups import balanced_sample, group_means
 
+_CELLS_KEPT = 4000
 _CELLS_PER_KNOT, _MAX_KNOTS = 300, 8
-#: In directions where training hardly shifted, this share of the controls' variance stands in for the shift.
-_SHIFT_FLOOR = 0.1
 
 
 def check_level(level: float) -> None:
@@ -22,32 +23,59 @@ def conformal_bound(scores: np.ndarray, level: float) -> float:
     return float(np.sort(scores)[max(rank, 1) - 1]) if rank <= len(scores) else np.inf
 
 
-def interval_offsets(head: Head, gamma: float, calibration: np.ndarray, fitted: np.ndarray, level: float) -> np.ndarray:
-    """What to add to each prediction for the ends of its interval, as (cells, 2).
-
-    The left-out residuals are scaled by their typical size at each predicted value, and perturbations count equally.
-    """
-    env = calibration[:, 0].astype(np.intp)
-    values = calibration[:, 1:] - head.cross_fitted[0, 0, 1:] / head.sizes[0]
-    shift = (values[:, :-1] * head.left_out_coef(gamma)[env]).sum(1)
-    if np.isnan(shift).any():
-        return np.tile([-np.inf, np.inf], (len(fitted), 1))
-    residuals, n_knots = values[:, -1] - shift, int(np.clip(len(env) // _CELLS_PER_KNOT, 1, _MAX_KNOTS))
-    bins = shift.argsort().argsort() * n_knots // len(env)
-    knots, sizes = (group_means(column, bins, n_knots) for column in (shift, np.abs(residuals)))
-    sizes += 0.05 * sizes.mean() + 1e-300
-    scores, weights = residuals / np.interp(shift, knots, sizes), 1 / np.bincount(env)[env]
-    tails = np.quantile(scores, [(1 - level) / 2, (1 + level) / 2], weights=weights, method="inverted_cdf")
-    return np.outer(np.interp(fitted - head.control_mean[-1], knots, sizes), tails)
+def excess_error(head: Head, residuals: np.ndarray) -> float:
+    """How far new controls' MSE lies above that of the training controls, or 0 if chance could explain it."""
+    squares = residuals[~np.isnan(residuals)] ** 2
+    if len(squares) < 5:
+        return 0.0
+    usual = head.left_out[0][0]
+    margin = 2 * usual * np.sqrt(2 / len(squares) + 2 / head.sizes[0])
+    return float(squares.mean() - usual) if squares.mean() > usual + margin else 0.0
 
 
-def covering_gamma(head: Head, sums: np.ndarray) -> np.ndarray:
-    """For each group's sums of (1, z), the least γ whose set of shifts holds it, allowing for sampling noise."""
-    control, moments = (part := centred(np.concatenate([head.sums[:1, :-1, :-1], sums]))[1])[0], part[1:]
-    white = whitener(control)
-    growth, axes = np.linalg.eigh(white.T @ (head.problem.pooled[:-1, :-1] - control) @ white)
-    basis = white @ axes
-    by_chance = (1 + np.sqrt(len(growth) / sums[:, :1, :1])) ** 2
-    excess = basis.T @ moments @ basis - by_chance * np.eye(len(growth))
-    spread = np.sqrt(np.maximum(growth, _SHIFT_FLOOR))
-    return np.linalg.eigvalsh(excess / np.outer(spread, spread)).max(1, initial=0)
+@dataclass(frozen=True)
+class Calibration:
+    """Some perturbed training cells, with the scores of models that were blind to them."""
+
+    env: np.ndarray
+    latents: np.ndarray
+    score: np.ndarray
+    y: np.ndarray
+
+    @classmethod
+    def of(
+        cls, latents: np.ndarray, score: np.ndarray, y: np.ndarray, env: np.ndarray, rng: np.random.Generator
+    ) -> "Calibration":
+        """Draw from every perturbation, and for each response from the cells that have it."""
+        is_known, kept = ~np.isnan(y) & (env > 0)[:, None], np.zeros(len(y), bool)
+        for known in is_known.T:
+            if (known & kept).sum() < min(_CELLS_KEPT / 4, known.sum()):
+                rows = np.flatnonzero(known)
+                kept[rows[balanced_sample(env[rows], _CELLS_KEPT // 4 if kept.any() else _CELLS_KEPT, rng)]] = True
+        return cls(env[kept], latents[kept], score[kept], y[kept])
+
+    def margins(
+        self, head: Head, response: int, fitted: np.ndarray, added_variance: np.ndarray, level: float
+    ) -> np.ndarray:
+        """What to add to each prediction for the ends of its interval, as (cells, 2).
+
+        The left-out residuals are scaled by their typical size at each predicted value, and targets count equally.
+        """
+        rows = head.is_typical[self.env] & ~np.isnan(self.y[:, response])
+        env, inputs = self.env[rows], np.column_stack([self.latents[rows], self.score[rows, response]])
+        left_out = (inputs * head.left_out_coef[env]).sum(1) + head.left_out_intercept[env]
+        if not len(env) or np.isnan(left_out).any():
+            return np.tile([-np.inf, np.inf], (len(fitted), 1))
+        residuals, n_knots = self.y[rows, response] - left_out, int(np.clip(len(env) // _CELLS_PER_KNOT, 1, _MAX_KNOTS))
+        bins = left_out.argsort().argsort() * n_knots // len(env)
+        knots, sizes = (group_means(column, bins, n_knots) for column in (left_out, np.abs(residuals)))
+        sizes += 0.05 * sizes.mean() + 1e-100
+        scores, target = residuals / np.interp(left_out, knots, sizes), head.folds.target[env]
+        weights = 1 / np.bincount(target)[target]
+        tails = np.quantile(scores, [(1 - level) / 2, (1 + level) / 2], weights=weights, method="inverted_cdf")
+        margins = np.outer(np.interp(fitted, knots, sizes), tails)
+        widening = (
+            np.sqrt((np.diff(margins) / 2) ** 2 + ndtri((1 + level) / 2) ** 2 * added_variance[:, None])
+            - np.diff(margins) / 2
+        )
+        return margins + widening * [-1, 1]

@@ -1,110 +1,138 @@
 """One fit from start to finish: prepared data in, a result out."""
 
-from functools import partial
-from typing import Any
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 from threadpoolctl import threadpool_limits
 
-from sc_cirrl._data._matrix import Block, Matrix
-from sc_cirrl._data._prepare import Prepared
-from sc_cirrl._data._problem import Problem
-from sc_cirrl._data._reader import Reader
-from sc_cirrl._head._head import Head, moment_sums
+from sc_cirrl._data import Prepared, Problem, prepare
+from sc_cirrl._effects import GeneModel
+from sc_cirrl._head import Calibration, Heads, Sums
+from sc_cirrl._latents import Representation, learn_latents
+from sc_cirrl._pipeline._encoding import Encoded, Stages, encode, require_room_for_results
 from sc_cirrl._pipeline._options import Options
-from sc_cirrl._pipeline._recipes import SHRINKAGE, gene_loadings, learn_latents
-from sc_cirrl._store._slots import Model, Result
-from sc_cirrl._utils._groups import balanced_sample
-from sc_cirrl._utils._messages import logger
-from sc_cirrl._utils._types import Encoder
+from sc_cirrl._pipeline._performance import log_performance
+from sc_cirrl._predictor import fit_predictor
+from sc_cirrl._store import Loadings, Model, Result
+from sc_cirrl._utils._cells import Cells
+from sc_cirrl._utils._linear import linear_approximation
+from sc_cirrl._utils._messages import listing, logger
 
-_CALIBRATION_CELLS = 4000
-_RECIPES = {
-    "paper": "Trained the published autoencoder",
-    "recovered": "Recovered latents that explain the cells and are Gaussian in each perturbation",
-    "ensemble": "Trained the response-aware ensemble",
-}
+_CELLS_FOR_LOADINGS = 4000
 
 
-def _encode_block(reader: Reader, encoder: Encoder, cells: pd.DataFrame, block: Block) -> tuple[np.ndarray, ...]:
-    x, y = reader(cells, block)
-    with np.errstate(over="ignore", invalid="ignore"):
-        z, cross_fitted = (latents.astype(np.float32) for latents in encoder.cross_fitted(x, cells["fold"].to_numpy()))
-    if not np.isfinite(z).all():
-        raise ValueError("Some cells' values are so far outside the training range that their latents overflow.")
-    return z, cross_fitted, y
+def prepare_for(problem: Problem, is_held: np.ndarray, options: Options) -> Prepared:
+    return prepare(problem, is_held, supervised=options.objective != "paper", rng=options.rng)
 
 
-def encode(matrix: Matrix, reader: Reader, encoder: Encoder, cells: pd.DataFrame, client: Any) -> list[np.ndarray]:
-    """Stream the cells through the encoder: their latents, their cross-fitted latents and their response."""
-    blocks = matrix.map(partial(_encode_block, reader, encoder), cells, client)
-    return [np.concatenate(part) for part in zip(*blocks, strict=True)]
+def own_environments(problem: Problem, data: Prepared, options: Options) -> np.ndarray:
+    """(environments, responses): the perturbations of a response's own gene, which the other genes cannot explain."""
+    is_trained = data.split.table["split"].isin(["control", "train"]).to_numpy()
+    return problem.targets_response[is_trained] & (options.objective != "paper")
 
 
-def log_head(model: Model) -> None:
-    """Say which γ is in use, and how the model does on perturbations that it has not seen."""
-    head = model.head
-    how = "as given"
-    if model.params["gamma"] == "auto":
-        how = "chosen on left-out perturbations" if head.n_groups >= 3 else "as choosing it takes 3 perturbations"
-    limit = f"; stable up to {head.problem.max_gamma:g}" if np.isfinite(head.problem.max_gamma) else ""
-    logger.info(f"γ = {model.gamma:g}, {how}{limit}.")
-    ours, of_mean = head.left_out_mse(model.gamma).mean(), head.left_out_mse_of_mean().mean()
-    verdict = "" if ours < 0.99 * of_mean else " The mean is not beaten."
-    logger.info(f"MSE on left-out perturbations: {ours:.4g}, against {of_mean:.4g} for the mean response.{verdict}")
+def without_own(cells: Cells, is_own: np.ndarray) -> Cells:
+    return replace(cells, y=np.where(is_own[cells.env], np.nan, cells.y)) if is_own.any() else cells
 
 
-def fit_prepared(problem: Problem, data: Prepared, options: Options, client: Any) -> tuple[Result, np.ndarray]:
-    """Return the result, and the control cells' cross-fitted residuals."""
+def _check_responses(cells: Cells, names: list[str], min_cells: int) -> None:
+    is_known, needed = ~np.isnan(cells.y), max(min_cells, cells.folds.n_folds)
+    spread = np.fmax.reduce(cells.y) - np.fmin.reduce(cells.y)
+    faults = {
+        f"measured in fewer than {needed} control cells": is_known[cells.env == 0].sum(0) < needed,
+        "measured in no training perturbation but those that target it": ~is_known[cells.env > 0].any(0),
+        "constant in the training cells, so there is nothing to predict": spread
+        <= 1e-12 * np.fmax.reduce(np.abs(cells.y)),
+    }
+    for fault, is_bad in faults.items():
+        if is_bad.any():
+            raise ValueError(
+                f"The response {listing(np.array(names)[is_bad])} is {fault}. Leave it out, or check the labels."
+            )
+
+
+def _represent(cells: Cells, options: Options, rng: np.random.Generator) -> Representation:
+    from sc_cirrl._utils._training import torch_defaults
+
     n_latent = None if options.n_latent == "auto" else int(options.n_latent)
-    if n_latent and n_latent > data.features.n_predictors:
-        raise ValueError(f"n_latent={n_latent} is more than the {data.features.n_predictors} predictors.")
-    rng, group = np.random.default_rng(options.rng), data.split.group
-    # One BLAS thread gives the same model on any number of cores, and loses little on matrices this small.
-    with threadpool_limits(1, "blas"):
-        found = learn_latents(
-            data.sample,
-            group,
-            objective=options.objective,
-            n_latent=n_latent,
-            env_weights=options.env_weights,
-            training=options.training,
-            rng=rng,
-        )
-    z, cross_fitted, y = encode(data.matrix, data.reader, found.encoder, data.cells, client)
-    logger.info(f"{_RECIPES[found.recipe]}: {z.shape[1]} latents.")
+    if n_latent and n_latent > cells.x.shape[1]:
+        raise ValueError(f"n_latent={n_latent} is more than the {cells.x.shape[1]} predictors.")
+    with torch_defaults():
+        return learn_latents(cells, objective=options.objective, n_latent=n_latent, training=options.training, rng=rng)
 
-    offset = data.cells["offset"].to_numpy()
-    rows = np.flatnonzero((data.split.env >= 0) & ~np.isnan(y))
-    env, centred_y, cross_fitted = data.split.env[rows], (y - offset)[rows], cross_fitted[rows]
-    sums, cross_fitted_sums = (moment_sums(latents, centred_y, env, len(group)) for latents in (z[rows], cross_fitted))
-    perturbed = np.flatnonzero(env > 0)
-    kept = perturbed[balanced_sample(env[perturbed], _CALIBRATION_CELLS, rng)]
+
+def _loadings(stages: Stages, cells: Cells) -> Loadings:
+    n_wanted = max(_CELLS_FOR_LOADINGS, 10 * cells.x.shape[1])
+    some = cells[np.arange(0, len(cells.env), max(1, len(cells.env) // n_wanted))]
+    latents, score, _ = stages(some.x, some.depth, np.full(len(some.env), -1))
+    slopes, gene_sd = linear_approximation(some.x, np.hstack([latents, score]))
+    return Loadings(slopes[:, : latents.shape[1]], slopes[:, latents.shape[1] :], gene_sd)
+
+
+def _add_last_stages(
+    model: Model,
+    encoded: Encoded,
+    data: Prepared,
+    cells: Cells,
+    is_own: np.ndarray,
+    options: Options,
+    rng: np.random.Generator,
+) -> Model:
+    """Fit the heads to every training cell, and the effects' model of the genes."""
+    env, y = data.split.env, encoded.observed - encoded.offset
+    sums = Sums.of(encoded.latents, encoded.left_out_score, y, env, cells.n_envs)
+    heads = Heads.of(sums, cells.folds, options.env_weights, is_own.T, options.selection.min_cells)
+    groups = encoded.gene_means
+    trained = pd.Index(groups.labels).get_indexer(model.trained)
+    return replace(
+        model,
+        predictor=model.predictor if heads.uses_score.any() else None,
+        regression=heads.with_gamma(options.gamma, list(range(len(heads)))),
+        calibration=Calibration.of(encoded.latents, encoded.left_out_score, y, env, rng),
+        gene_model=GeneModel.fit(cells, groups.means[trained], groups.n_cells[trained], groups.targeted[trained]),
+    )
+
+
+# One BLAS thread gives the same model on any number of cores, and loses little on matrices this small.
+@threadpool_limits.wrap(1, "blas")
+def fit_prepared(problem: Problem, data: Prepared, options: Options) -> Result:
+    latent_rng, predictor_rng, head_rng = np.random.default_rng(options.rng).spawn(3)
+    is_own, n_responses = own_environments(problem, data, options), len(problem.responses)
+    cells = without_own(data.sample, is_own)
+    _check_responses(cells, problem.responses, options.selection.min_cells)
+    require_room_for_results(len(data.split.env), n_responses)
+
+    found = _represent(cells.with_genes(data.schema.latent_genes), options, latent_rng)
+    stages, predictor_history = Stages(data.schema.latent_genes, found.encoder, None, n_responses), None
+    if n_responses and options.objective != "paper":
+        latents = replace(stages, n_responses=0)(cells.x, cells.depth, cells.fold)[0]
+        predictor, predictor_history = fit_predictor(cells, latents, data.is_allowed, options.training, predictor_rng)
+        stages = replace(stages, predictor=predictor)
+    encoded = encode(data.stream, stages, data.schema, problem.labels, data.split.fold)
+
     model = Model(
-        params=options.as_params()
-        | {
-            "response": problem.response,
-            "response_is_gene": problem.response_is_gene,
-            "control": problem.labelling.control,
-        },
+        params=options.as_params() | {"control": problem.labelling.control},
+        schema=data.schema,
+        environments=data.split.table,
+        own_pairs=np.argwhere(problem.targets_response),
         recipe=found.recipe,
         weights=found.encoder,
         history=found.history,
         elbow=found.elbow,
-        gamma=np.nan,
-        coef=np.empty(0),
-        intercept=np.nan,
-        head=Head(sums, cross_fitted_sums, group, options.env_weights, SHRINKAGE[found.recipe]),
-        environments=data.split.table,
-        calibration=np.column_stack([env[kept], cross_fitted[kept], centred_y[kept]]),
-        loadings=gene_loadings(found.encoder, data.sample),
+        predictor=stages.predictor,
+        predictor_history=predictor_history,
+        regression=None,
+        calibration=None,
+        gene_model=None,
+        loadings=_loadings(stages, cells),
         labelling=problem.labelling,
-        features=data.features,
-        response_features=data.response_features,
-        batches=data.batches,
-    ).at_gamma(options.gamma)
-    log_head(model)
-    residuals = (centred_y - cross_fitted @ model.coef)[env == 0]
-    result = Result(model, z, z @ model.coef + model.intercept + offset, y, problem.labels.categorical())
-    return result, residuals - residuals.mean()
+        locations={},
+        gene_means=encoded.gene_means,
+        added_risk=np.zeros(n_responses),
+    )
+    logger.info(f"Learnt {model.n_latent} latents ({found.recipe}).")
+    if n_responses:
+        model = _add_last_stages(model, encoded, data, cells, is_own, options, head_rng)
+        log_performance(model)
+    return encoded.result(model)

@@ -1,102 +1,95 @@
 """A fitted model applied to another screen."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from threadpoolctl import threadpool_limits
 
-from sc_cirrl._data._features import read_response
-from sc_cirrl._data._labels import Labelling, spell_all
-from sc_cirrl._data._matrix import Matrix
-from sc_cirrl._data._problem import cell_table
-from sc_cirrl._data._reader import Reader
-from sc_cirrl._data._response import find_response
-from sc_cirrl._data._screen import Screen
-from sc_cirrl._pipeline._fitting import encode
-from sc_cirrl._store._slots import Model, Result, check_writable, find_all, read_model
-from sc_cirrl._utils._messages import logger, suggestion
-
-#: The arguments of a fit that say where things are, and that new data may override.
-LOCATIONS = ("env_key", "control", "ignore", "target_key", "layer", "obsm", "gene_symbols", "depth_key", "batch_key")
+from sc_cirrl._data import Labels, NewData, Screen, open_new
+from sc_cirrl._head import excess_error
+from sc_cirrl._pipeline._encoding import Encoded, LabelSums, Stages, encode, require_room_for_results
+from sc_cirrl._store import Model, Result, check_writable, find, find_all, read_model, read_result
+from sc_cirrl._utils._messages import listing, logger
 
 
 def models_for(new: Any, reference: Any, key: str | None, modality: str | None) -> tuple[Screen, dict[str, Model]]:
     """The screen to predict, and the models to apply to it: the one named, or all of them."""
     models = {name: read_model(holder, name) for holder, name in find_all(reference, key)}
-    screen = Screen.of(new, modality or next(iter(models.values())).params.get("modality"))
+    fitted_in = next(iter(models.values())).params.get("modality")
+    screen = Screen.of(new, modality or (fitted_in if fitted_in in getattr(new, "mod", ()) else None))
     check_writable(screen.adata, list(models))
     if screen.adata.n_obs == 0:
         raise ValueError("There are no cells to predict.")
     return screen, models
 
 
-def _labelling(screen: Screen, stored: Labelling, given: dict[str, Any]) -> Labelling | None:
-    """How to read the new labels, or `None` if the data have none. They need not include controls."""
-    if "env_key" not in given and stored.env_key not in screen.obs_keys:
-        return None
-    labelling = replace(
-        stored,
-        env_key=given.get("env_key", stored.env_key),
-        target_key=given.get("target_key", stored.target_key if stored.target_key in screen.obs_keys else None),
-        ignore=spell_all(given.get("ignore", stored.ignore)),
+def _open(screen: Screen, model: Model, locations: dict[str, Any], client: Any) -> NewData:
+    """Open the data, with each gene's weight in the model, by which a missing one is judged."""
+    loadings = model.loadings.of_latents
+    if model.responses:
+        coef, score_coef, _ = model.linear
+        loadings = loadings @ coef.T + model.loadings.of_scores * score_coef
+    return open_new(screen, model.schema, locations, loadings / model.loadings.gene_sd[:, None], client)
+
+
+def _blind_folds(model: Model, labels: Labels) -> np.ndarray:
+    """For each cell, the fold whose model never saw its perturbation; controls are dealt out as in the fit."""
+    if model.predictor is None:
+        return np.full(len(labels.codes), -1)
+    folds, env = model.heads.folds, model.training_env(labels.names)
+    fold = np.append(np.where(env > 0, folds.scored_in[env], -1), -1)[labels.codes]
+    is_control = labels.codes == 0
+    fold[is_control] = np.arange(is_control.sum()) % folds.n_folds
+    return fold
+
+
+def _with_added_error(result: Result, encoded: Encoded) -> Result:
+    """Widen the bounds by what the data's differences should cost or, if it is more, by what their controls show."""
+    model, added = result.model, encoded.added_variance
+    is_control = np.asarray(result.env == model.labelling.control_name)
+    residuals = result.observed[is_control] - result.predicted[is_control]
+    excess = np.array([excess_error(model.heads[r], column) for r, column in enumerate(residuals.T)], np.float32)
+    if excess.any():
+        names = listing(np.array(model.responses)[excess > 0], 5)
+        logger.info(f"These controls are predicted worse than the training ones, so the bounds widen for {names}.")
+        added = np.maximum(added, excess)
+    return replace(
+        result, model=replace(model, added_risk=added.mean(0, dtype=float)), added=added if added.any() else None
     )
-    if control := spell_all(given.get("control")):
-        return replace(replace(labelling, control=control, ignore=[]).checked(screen), ignore=labelling.ignore)
-    if not labelling.has_controls(screen) and len(usual := labelling.usual_controls(screen)) == 1:
-        return replace(labelling, control=usual)
-    return labelling
 
 
-def _reader(
-    screen: Screen, model: Model, where: dict[str, Any], cells: pd.DataFrame, client: Any
-) -> tuple[Matrix, Reader, pd.DataFrame]:
-    """The predictors' matrix and reader, and the cells with their response if the data have it."""
-    names = [screen.gene_names(), screen.gene_names(where["gene_symbols"])]
-    response = find_response(screen, model.response, where["gene_symbols"])
-    is_gene = model.params["response_is_gene"]
-    column = response.column if response and is_gene else None
-    if response and response.values is not None and not is_gene:
-        cells = cells.assign(y=response.values)
-    if model.params.get("obsm") is None:
-        return screen.expression(where["layer"]), model.features.reader(names, column), cells
-    if model.response_features and column is not None:
-        reader = model.response_features.reader(names, column)
-        cells = read_response(screen.expression(where["layer"]), reader, cells, client)
-    matrix, columns = screen.embedding(where["obsm"])
-    return matrix, model.features.reader([columns]), cells
+@threadpool_limits.wrap(1, "blas")
+def apply_model(screen: Screen, model: Model, locations: dict[str, Any], client: Any) -> Result:
+    n_cells, n_responses = screen.adata.n_obs, len(model.responses)
+    require_room_for_results(n_cells, n_responses)
+    new = _open(screen, model, locations, client)
+    labels = new.labels or Labels(np.full(n_cells, -1), np.empty(0, object), [])
+    model = replace(model, labelling=new.labelling or model.labelling, applied=True, adapted=False)
+    stages = Stages(model.schema.latent_genes, model.weights, model.predictor, n_responses)
+    encoded = encode(new.stream, stages, model.schema, labels, _blind_folds(model, labels))
+    what = f"Predicted {listing(model.responses, 3)} in" if n_responses else "Embedded"
+    logger.info(f"{what} {n_cells:,} cells.")
+    result = encoded.result(replace(model, locations=new.locations, gene_means=encoded.gene_means))
+    return _with_added_error(result, encoded)
 
 
-def apply_model(screen: Screen, model: Model, given: dict[str, Any], client: Any) -> Result:
-    for name in set(given).difference(LOCATIONS):
-        raise TypeError(f"`{name}` is not an option here. {suggestion(name, LOCATIONS)}")
-    where = {name: model.params.get(name) for name in LOCATIONS} | given
-    if "gene_symbols" not in given and where["gene_symbols"] not in screen.adata.var.columns:
-        where["gene_symbols"] = None
-    used = {
-        "obsm": model.params.get("obsm") is not None,
-        "depth_key": (model.response_features or model.features).uses_depth_key,
-        "batch_key": model.batches is not None,
-    }
-    for name, is_used in used.items():
-        if is_used != (given.get(name, is_used or None) is not None):
-            raise ValueError(
-                f"The model was fitted {'with' if is_used else 'without'} `{name}`, and new data must match."
-            )
-    cells, batch_names = cell_table(screen, where["depth_key"] if used["depth_key"] else None, where["batch_key"])
-    labelling = _labelling(screen, model.labelling, given)
-    labels = labelling.read(screen) if labelling else None
-    matrix, reader, cells = _reader(screen, model, where, cells.assign(fold=-1), client)
-
-    offset = np.zeros(len(cells))
-    if model.batches is not None and batch_names is not None:
-        controls = cells[labels.codes == 0] if labels else cells[:0]
-        batches = model.batches.extend(
-            matrix, reader, controls, batch_names, min_cells=model.params["min_cells"], client=client
-        )
-        reader, offset = replace(reader, batch_offset=batches.x_offset), batches.y_offset[cells["batch"]]
-    z, _, y = encode(matrix, reader, model.weights, cells, client)
-    logger.info(f"Predicted {model.response!r} in {len(z):,} cells.")
-    env = labels.categorical() if labels else pd.Categorical.from_codes(np.full(len(z), -1), pd.Index([], dtype=object))
-    model = replace(model, labelling=labelling or model.labelling, applied=True, adapted=False)
-    return Result(model, z, z @ model.coef + model.intercept + offset, y, env)
+def current_result(adata: Any, key: str | None) -> Result:
+    """The stored result, with `gene_means` in the order of its labels and read anew if cells have been dropped."""
+    result = read_result(adata, key)
+    result = replace(result, env=result.env.remove_unused_categories())
+    if (stored := result.gene_means) is None:
+        return result
+    codes, labels = result.env.codes, np.asarray(result.env.categories, dtype=object)
+    rows, n_cells = pd.Index(stored.labels).get_indexer(labels), np.bincount(codes[codes >= 0], minlength=len(labels))
+    means = stored.means[rows]
+    if (rows < 0).any() or (stored.n_cells[rows] != n_cells).any():
+        means = np.zeros(means.shape)
+        new = _open(Screen.of(find(adata, key)[0]), result.model, result.model.locations, None)
+        for part in new.stream.map(partial(LabelSums.of, codes)):
+            means[part.labels] += part.sums / n_cells[part.labels, None]
+    targeted = stored.targeted[rows] & (rows >= 0)[:, None]
+    current = replace(stored, labels=labels, n_cells=n_cells, means=means, targeted_pairs=np.argwhere(targeted))
+    return replace(result, model=replace(result.model, gene_means=current))

@@ -22,9 +22,12 @@ class Novelty:
     typical: float
 
     @classmethod
-    def fit(cls, points: np.ndarray, weights: np.ndarray, fold: np.ndarray, rng: np.random.Generator) -> "Novelty":
-        centres = []
-        for own in (weights * (fold == i) for i in range(fold.max() + 1)):
+    def fit(
+        cls, points: np.ndarray, weights: np.ndarray, fold: np.ndarray, n_folds: int, rng: np.random.Generator
+    ) -> "Novelty":
+        centres, weights = [], weights.astype(float)
+        for i in range(n_folds):
+            own = weights * (fold == i) if (fold == i).any() else weights
             sample = points[rng.choice(len(points), _CELLS_PER_FOLD, p=own / own.sum())]
             means = sample[:_CENTRES_PER_FOLD]
             for _ in range(5):

@@ -62,7 +62,7 @@ def adamw(
     """Update `flat` in place. Return the recorded steps, and each loss averaged over the steps since the last one."""
     momentum, squares = 0 * flat, 0 * flat
     steps, records, recent = [], [], []
-    for step in progress_bar(range(1, n_steps + 1), "training", show=training.progress):
+    for step in progress_bar(range(1, n_steps + 1), "training"):
         gradient, losses = gradient_and_losses()
         rate = learning_rate * _share_of_rate(step - 1, n_steps, training.schedule)
         # These are sums where Adam has averages, which saves two passes; `size` and the floor make up for it.

@@ -1,6 +1,4 @@
-"""Linear algebra shared by the recipes."""
-
-from dataclasses import dataclass
+"""Linear algebra shared by the stages."""
 
 import numpy as np
 from scipy import linalg
@@ -32,31 +30,11 @@ def column_scale(variance: np.ndarray) -> np.ndarray:
     return np.sqrt(np.where(variance > 0, variance, 1))
 
 
-@dataclass(frozen=True)
-class AdaptiveRidge:
-    """A ridge regression with a penalty for each predictor, set by maximising the evidence (MacKay 1992)."""
-
-    coef: np.ndarray
-    #: Each coefficient over its posterior standard deviation.
-    z: np.ndarray
-    #: The degrees of freedom that each coefficient uses.
-    dof: np.ndarray
-
-    @classmethod
-    def fit(cls, moments: np.ndarray, n_cells: float) -> "AdaptiveRidge":
-        """Fit to the second moments of centred (x, y), which stand for `n_cells` independent cells."""
-        xx, xy, yy = moments[:-1, :-1], moments[:-1, -1], max(moments[-1, -1], 1e-12)
-        noise, shared = yy, 0.3 * yy / len(xy)
-        prior = np.full(len(xy), shared)
-        for step in range(7):
-            root = linalg.cholesky(xx * n_cells / noise + np.diag(1 / prior), check_finite=False)
-            inverse_root = linalg.lapack.dtrtri(root)[0]
-            variance = np.einsum("ij,ij->i", inverse_root, inverse_root)
-            coef = inverse_root @ (inverse_root.T @ xy) * n_cells / noise
-            dof = np.maximum(1 - variance / prior, 0)
-            noise = max(yy - 2 * coef @ xy + coef @ xx @ coef + noise * dof.sum() / n_cells, 1e-4 * yy)
-            if step < 3:
-                shared = max(coef @ coef / max(dof.sum(), 1e-9), 1e-12)
-            # One shared penalty first; then each predictor's own, pulled towards a tenth of the shared variance.
-            prior = np.full(len(xy), shared) if step < 3 else (coef**2 + 0.05 * shared) / (dof + 0.5)
-        return cls(coef, coef / np.sqrt(variance), dof)
+def linear_approximation(x: np.ndarray, outputs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The least-squares change in each output for one standard deviation of each column of `x`; and those deviations."""
+    x = x - x.mean(0, dtype=float).astype(np.float32)
+    covariance = weighted_gram(x, np.full(len(x), 1 / len(x)))
+    scale = column_scale(np.diag(covariance))
+    correlation = covariance / np.outer(scale, scale) + 1e-3 * np.eye(len(scale))
+    cross = x.T @ (outputs - outputs.mean(0)).astype(np.float32) / len(x) / scale[:, None]
+    return linalg.cho_solve(linalg.cho_factor(correlation), cross), scale

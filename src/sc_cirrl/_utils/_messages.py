@@ -29,10 +29,10 @@ def is_verbose() -> bool:
     return logger.isEnabledFor(logging.INFO)
 
 
-def progress_bar(items: Iterable[Item], doing: str, total: int | None = None, *, show: bool = True) -> Iterable[Item]:
+def progress_bar(items: Iterable[Item], doing: str, total: int | None = None) -> Iterable[Item]:
     """Show a bar once a job proves slow, and erase it at the end. A log file gets none, as it could not be erased."""
     can_erase = sys.stderr.isatty() or "ipykernel" in sys.modules
-    return tqdm(items, doing, total, leave=False, delay=2, mininterval=0.5, disable=not (show and can_erase and is_verbose()))
+    return tqdm(items, doing, total, leave=False, delay=2, mininterval=0.5, disable=not (can_erase and is_verbose()))
 
 
 def listing(names: Iterable[object], limit: int = 10) -> str:

@@ -1,7 +1,6 @@
 """A stack of ReLU layers beside a linear path. One forward pass serves torch in training and numpy afterwards."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
@@ -40,19 +39,3 @@ def forward(layers: Layers, x: Any, normalise: Callable[[int, Any], Any] | None 
 
 def select(layers: Layers, models: Any) -> Layers:
     return {name: array[models] for name, array in layers.items()}
-
-
-@dataclass(frozen=True)
-class NetworkEncoder:
-    """One network on centred, scaled predictors."""
-
-    mean: np.ndarray
-    scale: np.ndarray | np.floating
-    layers: Layers
-    n_latent: int
-
-    def __call__(self, x: np.ndarray) -> np.ndarray:
-        return forward(self.layers, (x - self.mean) / self.scale)[0, :, : self.n_latent]
-
-    def cross_fitted(self, x: np.ndarray, fold: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        return (z := self(x)), z

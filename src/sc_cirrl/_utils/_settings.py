@@ -4,7 +4,7 @@ from typing import Literal
 
 @dataclass(frozen=True)
 class Training:
-    """The user's training settings. `None` leaves one to the recipe."""
+    """The user's training settings. `None` leaves one to the stage."""
 
     alpha: float = 0.1
     width: int = 64
@@ -16,9 +16,9 @@ class Training:
     batch_size: int = 256
     n_steps: int | None = None
     device: str = "auto"
-    progress: bool = False
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "device", str(self.device))  # a `torch.device` could not be stored
         for name in ("width", "depth", "learning_rate", "batch_size", "n_steps"):
             if (value := getattr(self, name)) is not None and not value > 0:
                 raise ValueError(f"`{name}` must be positive, not {value!r}.")

@@ -85,11 +85,18 @@ def descend(
 
     def gradient_and_losses() -> tuple[torch.Tensor, Losses]:
         leaf = flat.detach().requires_grad_()
-        terms = losses({name: part.view(start[name].shape) for name, part in zip(start, leaf.split(sizes), strict=True)})
+        terms = losses(
+            {name: part.view(start[name].shape) for name, part in zip(start, leaf.split(sizes), strict=True)}
+        )
         return torch.autograd.grad(terms["loss"].sum(), leaf)[0], {name: term.detach() for name, term in terms.items()}
 
     with threads(1 if training.batch_size * training.width <= _SMALL_LAYER else None):
         steps, records = adamw(
-            flat, gradient_and_losses, n_steps=n_steps, learning_rate=learning_rate, weight_decay=decay, training=training
+            flat,
+            gradient_and_losses,
+            n_steps=n_steps,
+            learning_rate=learning_rate,
+            weight_decay=decay,
+            training=training,
         )
     return Descent(unflatten(flat.cpu().numpy(), start), steps, records)

@@ -4,7 +4,21 @@ from sc_cirrl.get._errors import errors
 from sc_cirrl.get._gamma_path import gamma_path
 from sc_cirrl.get._gene_effects import gene_effects
 from sc_cirrl.get._model import model
+from sc_cirrl.get._responses import predictions, responses, settings
 from sc_cirrl.get._summary import summary, verdict
 from sc_cirrl.get._uncertainty import intervals, risk_bound, shifts
 
-__all__ = ["errors", "gamma_path", "gene_effects", "intervals", "model", "risk_bound", "shifts", "summary", "verdict"]
+__all__ = [
+    "errors",
+    "gamma_path",
+    "gene_effects",
+    "intervals",
+    "model",
+    "predictions",
+    "responses",
+    "risk_bound",
+    "settings",
+    "shifts",
+    "summary",
+    "verdict",
+]

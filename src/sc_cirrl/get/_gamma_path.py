@@ -1,26 +1,44 @@
 from collections.abc import Iterable
+from functools import partial
 
 import numpy as np
 import pandas as pd
 from anndata import AnnData
 
-from sc_cirrl._head._head import GAMMAS, check_gamma, moment_sums
-from sc_cirrl._store._slots import Model, read_result
-from sc_cirrl.get._errors import describe
+from sc_cirrl._head import GAMMAS, Head, Sums, check_gamma
+from sc_cirrl._store import Model, Result, read_result
+from sc_cirrl.get._tables import Responses, by_response, describe
 
 
-def stable_gammas(model: Model, gammas: Iterable[float] | None) -> list[float]:
-    """The values asked for, or the usual grid with the model's own, as far as they are stable."""
-    values = sorted({*GAMMAS, model.gamma} if gammas is None else set(gammas))
+def stable_heads(model: Model, response: int, gammas: Iterable[float] | None) -> list[Head]:
+    """The heads at the values asked for, or on the usual grid with the model's own, as far as they are stable."""
+    values = sorted({*GAMMAS, model.heads.gamma[response]} if gammas is None else set(gammas))
     for gamma in values:
         check_gamma(gamma)
+    free = model.heads.explicit(response, 1)
     if values:
-        model.head.solve(values[0])
-    return [float(gamma) for gamma in values if gamma <= model.head.problem.max_gamma]
+        free.at(values[0]).require_stable()
+    return [free.at(gamma) for gamma in values if gamma <= free.problem.max_gamma]
 
 
-def gamma_path(adata: AnnData, *, gammas: Iterable[float] | None = None, key: str | None = None) -> pd.DataFrame:
-    """Each perturbation's error at each γ, up to the largest stable one.
+def _path(result: Result, sums: Sums, gammas: list[float] | None, response: int) -> pd.DataFrame:
+    model, labels, own_sums = result.model, pd.Index(result.env.categories.astype(str)), sums[response]
+    is_held = (describe(model, labels, response)["split"] == "holdout").to_numpy() & (own_sums[:, 0, 0] > 0)
+    moments, parts = own_sums[is_held] / own_sums[is_held, :1, :1], []
+    for head in stable_heads(model, response, gammas):
+        residual = np.r_[-head.intercept, -head.coef, 1]
+        for split, names, mse in (
+            ("left_out", model.trained[head.is_typical], head.left_out[0][head.is_typical]),
+            ("holdout", labels[is_held], moments @ residual @ residual),
+        ):
+            parts.append(pd.DataFrame({"perturbation": names, "split": split, "gamma": head.gamma, "mse": mse}))
+    return pd.concat([part for part in parts if len(part)] or parts[:1], ignore_index=True)
+
+
+def gamma_path(
+    adata: AnnData, *, gammas: Iterable[float] | None = None, response: Responses = None, key: str | None = None
+) -> pd.DataFrame:
+    """Each perturbation's error under the head of each explicit γ, up to the largest stable one.
 
     Parameters
     ----------
@@ -28,6 +46,8 @@ def gamma_path(adata: AnnData, *, gammas: Iterable[float] | None = None, key: st
         A fitted or predicted AnnData.
     gammas
         The values to try. By default, a grid from 0 to 50.
+    response
+        The response or responses to show. By default all, which are then the outer index level if there are several.
     key
         The model, if there are several.
 
@@ -45,21 +65,8 @@ def gamma_path(adata: AnnData, *, gammas: Iterable[float] | None = None, key: st
     [0.0, 1.0, 5.0]
     """
     result = read_result(adata, key)
-    model, labels = result.model, pd.Index(result.env.categories.astype(str))
-    if model.adapted:
+    if result.model.adapted:
         raise ValueError("These predictions were adapted at one γ. Use `predict` instead of `adapt`.")
-    rows = (result.env.codes >= 0) & ~np.isnan(result.observed)
-    z, error = result.latents[rows], (result.predicted - result.observed)[rows]
-    sums = moment_sums(z, error, result.env.codes[rows], len(labels))
-    is_held = (describe(model, labels)["split"] == "holdout").to_numpy() & (sums[:, 0, 0] > 0)
-    moments, parts = sums[is_held] / sums[is_held, :1, :1], []
-    for gamma in stable_gammas(model, gammas):
-        coef, intercept = model.head.solve(gamma)
-        change = np.r_[intercept - model.intercept, coef - model.coef, 1]
-        for split, names, mse in (
-            ("left_out", model.trained[1:], model.head.left_out_mse(gamma)),
-            ("holdout", labels[is_held], moments @ change @ change),
-        ):
-            if len(names):
-                parts.append(pd.DataFrame({"perturbation": names, "split": split, "gamma": gamma, "mse": mse}))
-    return pd.concat(parts, ignore_index=True)
+    env = result.env
+    sums = Sums.of(result.latents, result.score, result.observed - result.offset, env.codes, len(env.categories))
+    return by_response(result.model, response, partial(_path, result, sums, None if gammas is None else list(gammas)))

@@ -1,14 +1,33 @@
 from collections.abc import Iterable
+from functools import partial
 
 import numpy as np
 import pandas as pd
 from anndata import AnnData
 
-from sc_cirrl._store._slots import read_model
-from sc_cirrl.get._gamma_path import stable_gammas
+from sc_cirrl._store import Model, read_model
+from sc_cirrl.get._gamma_path import stable_heads
+from sc_cirrl.get._tables import Responses, by_response
 
 
-def gene_effects(adata: AnnData, *, gammas: Iterable[float] | None = None, key: str | None = None) -> pd.DataFrame:
+def _on_latents(model: Model) -> pd.DataFrame:
+    names = [f"latent_{i + 1}" for i in range(model.n_latent)]
+    return pd.DataFrame(model.loadings.of_latents, pd.Index(model.schema.genes, name="gene"), names)
+
+
+def _on_prediction(model: Model, gammas: list[float], response: int) -> pd.DataFrame:
+    table, loadings = (
+        _on_latents(model),
+        np.column_stack([model.loadings.of_latents, model.loadings.of_scores[:, response]]),
+    )
+    table.insert(0, "effect", loadings @ model.heads[response].coef)
+    at_gammas = {f"gamma_{head.gamma:g}": loadings @ head.coef for head in stable_heads(model, response, gammas)}
+    return table.assign(**at_gammas).sort_values("effect", key=np.abs, ascending=False, kind="stable")
+
+
+def gene_effects(
+    adata: AnnData, *, gammas: Iterable[float] | None = None, response: Responses = None, key: str | None = None
+) -> pd.DataFrame:
     """Which genes drive the prediction and each latent.
 
     An effect is the change for one standard deviation of a gene, the other genes held fixed, in the model's best
@@ -20,13 +39,15 @@ def gene_effects(adata: AnnData, *, gammas: Iterable[float] | None = None, key: 
         An AnnData with a model.
     gammas
         Also give the effect on the prediction at these γ, as far as they are stable.
+    response
+        The response or responses to show. By default all, which are then the outer index level if there are several.
     key
         The model, if there are several.
 
     Returns
     -------
     A row per predictor, the strongest first: `effect` on the prediction, `latent_1` and so on for the latents, and
-    `gamma_0.5` and so on for `gammas`.
+    `gamma_0.5` and so on for `gammas`. A model without a response has only the latents' columns.
 
     Examples
     --------
@@ -38,9 +59,6 @@ def gene_effects(adata: AnnData, *, gammas: Iterable[float] | None = None, key: 
     True
     """
     model = read_model(adata, key)
-    columns = {"effect": model.loadings @ model.coef}
-    columns |= {f"latent_{i}": loading for i, loading in enumerate(model.loadings.T, start=1)}
-    for gamma in stable_gammas(model, () if gammas is None else gammas):
-        columns[f"gamma_{gamma:g}"] = model.loadings @ model.head.solve(gamma)[0]
-    table = pd.DataFrame(columns, pd.Index(model.features.symbols[: model.features.n_predictors], name="gene"))
-    return table.iloc[np.argsort(-np.abs(columns["effect"]), kind="stable")]
+    if not model.responses and gammas is None and response is None:
+        return _on_latents(model)
+    return by_response(model, response, partial(_on_prediction, model, [] if gammas is None else list(gammas)))

@@ -1,9 +1,10 @@
 from collections.abc import Sequence
 from copy import deepcopy
+from dataclasses import replace
 
 from anndata import AnnData
 
-from sc_cirrl._store._slots import find_all
+from sc_cirrl._store import find_all, read_model, to_entry
 
 
 def model(adata: AnnData, *, key: str | Sequence[str] | None = None) -> AnnData:
@@ -28,4 +29,5 @@ def model(adata: AnnData, *, key: str | Sequence[str] | None = None) -> AnnData:
     >>> sc_cirrl.get.model(adata).shape
     (0, 0)
     """
-    return AnnData(uns={name: deepcopy(holder.uns[name]) for holder, name in find_all(adata, key)})
+    models = {name: read_model(holder, name) for holder, name in find_all(adata, key)}
+    return AnnData(uns={name: deepcopy(to_entry(replace(model, gene_means=None))) for name, model in models.items()})

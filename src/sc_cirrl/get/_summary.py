@@ -2,45 +2,78 @@ import numpy as np
 import pandas as pd
 from scipy.special import stdtrit
 
-from sc_cirrl._head._calibration import check_level
-from sc_cirrl._head._head import NEGLIGIBLE_GAIN
+from sc_cirrl._baselines import MEANS
+from sc_cirrl._head import NEGLIGIBLE_GAIN, check_level
 from sc_cirrl._pipeline._scoring import NOISE_FLOOR, OURS, OURS_POOLED
 from sc_cirrl._utils._messages import listing
 
-_MEANS = ("control_mean", "perturbed_mean")
 #: Within this share of our error, a method that is not clearly different counts as being as good.
 _CLOSE = 0.05
+_WORSE = "worse than cirrl"
+_NOT_BEATEN = ("better than cirrl", "not clearly better", "as good as cirrl")
+_MAX_LINES = 5
 
 
-def worst_fifth(mse: pd.Series) -> float:
-    return float(mse.nlargest(max(1, round(mse.count() / 5))).mean())
+def _check_table(table: pd.DataFrame) -> None:
+    if not isinstance(table, pd.DataFrame) or not {"response", "perturbation", "method", "gamma", "mse"} <= set(table):
+        raise TypeError("Expected the table that `tl.cross_validate` or `tl.compare` returns.")
 
 
 def one_response(table: pd.DataFrame, response: str | None) -> pd.DataFrame:
     """The rows of a comparison that belong to `response`, which may be left out if there is only one."""
-    if not isinstance(table, pd.DataFrame) or not {"response", "perturbation", "method", "gamma", "mse"} <= set(table):
-        raise TypeError("Expected the table that `tl.cross_validate` or `tl.compare` returns.")
+    _check_table(table)
     names = table["response"].unique()
     if response not in names and (response is not None or len(names) > 1):
         raise KeyError(f"Choose one with `response=`: {listing(names)}.")
     return table if response is None else table[table["response"] == response]
 
 
-def mse_by_method(rows: pd.DataFrame, gamma: float | None = None) -> pd.DataFrame:
-    """Perturbations × methods, as fitted or at one of the comparison's `gammas`."""
-    chosen = rows["gamma"].isna() if gamma is None else rows["gamma"] == gamma
-    return rows[chosen].pivot(index="perturbation", columns="method", values="mse")
+def errors_by_method(rows: pd.DataFrame, gamma: float | None = None, *, of_effects: bool = False) -> pd.DataFrame:
+    """Targets × methods, as fitted or at one of the comparison's `gammas`. A target's guides are weighed by cells."""
+    rows = rows[rows["gamma"].isna() if gamma is None else rows["gamma"] == gamma]
+    error = (rows["effect"] - rows["observed_effect"]) ** 2 if of_effects else rows["mse"]
+    keys, sizes = [rows.get("target", rows["perturbation"]), rows["method"]], rows.get("n_cells", 1)
+    sums = pd.DataFrame({"error": error * sizes, "size": sizes, "failures": error.isna()}).groupby(keys).sum()
+    return (sums["error"] / sums["size"]).mask(sums["failures"] > 0).unstack()
+
+
+def _against_ours(errors: pd.DataFrame, level: float) -> pd.DataFrame:
+    gaps, ours = errors.sub(errors[OURS], axis=0), errors[OURS].mean()
+    difference, margin = gaps.mean(skipna=False), stdtrit(gaps.count() - 1, (1 + level) / 2) * gaps.sem()
+    is_clear = (difference.abs() > NEGLIGIBLE_GAIN * ours) & (difference.abs() > margin)
+    verdicts = {
+        "": difference.index.isin([OURS, NOISE_FLOOR]),
+        "failed": difference.isna(),
+        _WORSE: is_clear & (difference > 0),
+        "better than cirrl": is_clear,
+        "not clearly worse": difference > _CLOSE * ours,
+        "not clearly better": difference < -_CLOSE * ours,
+    }
+    columns = {"difference": difference, "difference_low": difference - margin, "difference_high": difference + margin}
+    return pd.DataFrame(columns).assign(verdict=np.select(list(verdicts.values()), list(verdicts), "as good as cirrl"))
+
+
+def _summary(rows: pd.DataFrame, level: float) -> pd.DataFrame:
+    mse = errors_by_method(rows)
+    worst = np.sort(mse, axis=0)[-max(1, round(len(mse) / 5)) :].mean(0)
+    table = pd.DataFrame({"mean_mse": mse.mean(skipna=False), "worst_fifth_mse": worst}).join(_against_ours(mse, level))
+    if "effect" in rows:
+        squares = errors_by_method(rows, of_effects=True)
+        table = table.assign(
+            effect_mse=squares.mean(skipna=False), effect_verdict=_against_ours(squares, level)["verdict"]
+        )
+    return table.iloc[np.lexsort((table["mean_mse"], table.index == NOISE_FLOOR))]
 
 
 def summary(table: pd.DataFrame, *, response: str | None = None, level: float = 0.95) -> pd.DataFrame:
-    """Summarise a comparison over its perturbations.
+    """Summarise a comparison over its targets, whose guides count as one perturbation.
 
     Parameters
     ----------
     table
         From :func:`sc_cirrl.tl.cross_validate` or :func:`sc_cirrl.tl.compare`.
     response
-        The response to summarise, if there are several.
+        The response to summarise. By default all, which are then the outer index level if there are several.
     level
         The confidence of the interval.
 
@@ -49,12 +82,15 @@ def summary(table: pd.DataFrame, *, response: str | None = None, level: float = 
     A row per method, the best first and the noise floor last:
 
     `mean_mse`, `worst_fifth_mse`
-        Over all perturbations, and over the worst fifth of them.
+        Over all targets, and over the worst fifth of them.
     `difference`, `difference_low`, `difference_high`
-        The method's MSE less ours, with a paired t-interval over perturbations.
+        The method's MSE less ours, with a paired t-interval over targets.
     `verdict`
         `"worse than cirrl"` or `"better than cirrl"` where the interval excludes zero. Otherwise `"as good as cirrl"`,
-        or `"not clearly worse"` if the mean is over 5% higher.
+        or `"not clearly worse"` or `"not clearly better"` if the means are over 5% apart. `"failed"` if the method
+        gave no prediction for some target.
+    `effect_mse`, `effect_verdict`
+        The same for the squared error of each perturbation's estimated effect.
 
     Examples
     --------
@@ -65,38 +101,62 @@ def summary(table: pd.DataFrame, *, response: str | None = None, level: float = 
     'worse than cirrl'
     """
     check_level(level)
-    mse = mse_by_method(one_response(table, response))
-    gaps = mse.sub(mse[OURS], axis=0)
-    margin = stdtrit(gaps.count() - 1, (1 + level) / 2) * gaps.sem()
-    result = pd.DataFrame(
-        {"mean_mse": mse.mean(), "worst_fifth_mse": mse.apply(worst_fifth), "difference": gaps.mean()}
-    )
-    result["difference_low"], result["difference_high"] = result["difference"] - margin, result["difference"] + margin
-    matters = result["difference"].abs() > NEGLIGIBLE_GAIN * mse[OURS].mean()
-    verdicts = {
-        "": result.index.isin([OURS, NOISE_FLOOR]),
-        "worse than cirrl": matters & (result["difference_low"] > 0),
-        "better than cirrl": matters & (result["difference_high"] < 0),
-        "as good as cirrl": result["difference"] <= _CLOSE * mse[OURS].mean(),
+    _check_table(table)
+    if response is not None or table["response"].nunique() == 1:
+        return _summary(one_response(table, response), level)
+    parts = {name: _summary(rows, level) for name, rows in table.groupby("response", sort=False)}
+    return pd.concat(parts, names=["response"])
+
+
+def _findings(verdicts: pd.Series, errors: pd.Series) -> str:
+    """Name the baselines that are not clearly worse, with their error over ours where it differs."""
+    verdicts = verdicts.drop([OURS, OURS_POOLED, NOISE_FLOOR], errors="ignore")
+    ratios = errors / errors[OURS]
+    names = {
+        name: f"{name} ({ratio:.2g} times the error)" if abs(ratio - 1) > _CLOSE else name
+        for name, ratio in ratios.items()
     }
-    result["verdict"] = np.select(list(verdicts.values()), list(verdicts), "not clearly worse")
-    return result.iloc[np.lexsort((result["mean_mse"], result.index == NOISE_FLOOR))]
-
-
-def _sentence(response: str, result: pd.DataFrame, n_perturbations: int) -> str:
-    mse = result.loc[OURS, "mean_mse"]
-    start = f"{response}: cirrl's mean MSE is {mse:.4g} over {n_perturbations:,} unseen perturbations."
-    verdicts = result["verdict"].drop([OURS, OURS_POOLED, NOISE_FLOOR], errors="ignore")
-    if verdicts.empty:
-        return start
-    if verdicts[verdicts.index.isin(_MEANS)].isin(["as good as cirrl", "better than cirrl"]).any():
-        start += " The mean is not beaten: predicting a constant does as well."
     findings = [
-        f"{verdict.capitalize()}: {', '.join(names)}."
-        for verdict in ("better than cirrl", "as good as cirrl", "not clearly worse")
-        if len(names := verdicts.index[verdicts == verdict])
+        f"{verdict.capitalize()}: {', '.join(str(names[name]) for name in verdicts.index[verdicts == verdict])}."
+        for verdict in (*_NOT_BEATEN, "not clearly worse", "failed")
+        if (verdicts == verdict).any()
     ]
-    return " ".join([start, *(findings or ["It beats every baseline."])])
+    return " ".join(findings or ["It beats every baseline."] * (len(verdicts) > 0))
+
+
+def _beats_mean(result: pd.DataFrame) -> bool:
+    return not result["verdict"][result.index.isin(MEANS)].isin(_NOT_BEATEN).any()
+
+
+def _line(response: str, rows: pd.DataFrame) -> str:
+    result, n_targets = summary(rows), len(errors_by_method(rows))
+    parts = [
+        f"{response}: cirrl's mean MSE is {result.loc[OURS, 'mean_mse']:.4g} over {n_targets:,} unseen perturbations.",
+        "" if _beats_mean(result) else "The mean is not beaten: predicting a constant does as well.",
+        _findings(result["verdict"], result["mean_mse"]),
+    ]
+    if "effect_mse" in result:
+        parts += [f"On their effects its squared error is {result.loc[OURS, 'effect_mse']:.3g}."]
+        parts += [_findings(result["effect_verdict"], result["effect_mse"])]
+    return " ".join(filter(None, parts))
+
+
+def _line_for_many(table: pd.DataFrame) -> str:
+    results = summary(table)
+    failed = [name for name, rows in results.groupby("response", sort=False) if not _beats_mean(rows.loc[name])]
+    parts = [f"{table['response'].nunique():,} responses."] + [
+        f"The mean is not beaten for {listing(failed, 5)}."
+    ] * bool(failed)
+    for column, subject in (("mean_mse", "cells"), ("effect_mse", "effects")):
+        errors = results[column].unstack().drop(columns=[OURS_POOLED, NOISE_FLOOR], errors="ignore")
+        ratios = errors.drop(columns=OURS).rdiv(errors[OURS], axis=0)
+        if (medians := ratios.median().dropna()).size:
+            best = medians.idxmax()
+            parts.append(
+                f"On {subject}, cirrl's median error is {medians[best]:.2f} times that of the best baseline, {best}, "
+                f"and is lower for {(ratios[best] < 1).sum():,} responses."
+            )
+    return " ".join(parts)
 
 
 def verdict(table: pd.DataFrame) -> str:
@@ -109,7 +169,7 @@ def verdict(table: pd.DataFrame) -> str:
 
     Returns
     -------
-    A line for each response.
+    A line for each response, on cells and on effects. Beyond five responses, one line for them all.
 
     Examples
     --------
@@ -120,7 +180,7 @@ def verdict(table: pd.DataFrame) -> str:
     >>> "The mean is not beaten" in sc_cirrl.get.verdict(table)
     True
     """
-    return "\n".join(
-        _sentence(str(response), summary(rows), rows["perturbation"].nunique())
-        for response, rows in table.groupby("response", sort=False)
-    )
+    _check_table(table)
+    if table["response"].nunique() > _MAX_LINES:
+        return _line_for_many(table)
+    return "\n".join(_line(str(response), rows) for response, rows in table.groupby("response", sort=False))

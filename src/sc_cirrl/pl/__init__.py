@@ -5,7 +5,6 @@ from sc_cirrl.pl._gamma_path import gamma_path
 from sc_cirrl.pl._gene_effects import gene_effects, gene_paths
 from sc_cirrl.pl._latents import latents
 from sc_cirrl.pl._ood_mse import ood_mse
-from sc_cirrl.pl._rank_perturbations import rank_perturbations
 from sc_cirrl.pl._training import elbow, history
 
 __all__ = [

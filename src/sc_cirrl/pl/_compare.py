@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from sc_cirrl._pipeline._scoring import NOISE_FLOOR, OURS, OURS_POOLED
-from sc_cirrl.get._summary import mse_by_method, one_response
+from sc_cirrl.get._summary import errors_by_method, one_response
 from sc_cirrl.pl._canvas import BLUE, GREEN, GREY, INK, PALETTE, RED, Canvas, documented, short
 
 if TYPE_CHECKING:
@@ -48,7 +48,11 @@ def _box(
 
 def _by_method(canvas: Canvas, mse: pd.DataFrame, paired: bool) -> None:
     methods = sorted(mse, key=lambda method: (method == NOISE_FLOOR, mse[method].mean()), reverse=True)
-    values = mse[methods].sub(mse[OURS], axis=0).drop(columns=[OURS, NOISE_FLOOR]) if paired else mse[methods]
+    values = (
+        mse[methods].sub(mse[OURS], axis=0).drop(columns=[OURS, NOISE_FLOOR], errors="ignore")
+        if paired
+        else mse[methods]
+    )
     for row, method in enumerate(values):
         colour = {OURS: BLUE, NOISE_FLOOR: GREEN}.get(method, GREY)
         marks = _box(canvas.ax, values[method].dropna().to_numpy(), row, 0.55, colour, "horizontal")[1]
@@ -79,7 +83,7 @@ def _by_gamma(canvas: Canvas, rows: pd.DataFrame, fixed: pd.DataFrame, paired: b
     width = 0.8 / max(1, len(methods))
     boxes, drawn = {}, []
     for group, gamma in enumerate(gammas):
-        mse = mse_by_method(rows, gamma).join(fixed)
+        mse = errors_by_method(rows, gamma).join(fixed)
         values = mse.sub(mse[OURS], axis=0) if paired else mse
         for i, method in enumerate(methods):
             if method in values and len(column := values[method].dropna().to_numpy()):
@@ -100,6 +104,7 @@ def compare(
     table: pd.DataFrame,
     *,
     paired: bool = False,
+    effects: bool = False,
     response: str | None = None,
     ax: Axes | None = None,
     show: bool | None = None,
@@ -115,16 +120,18 @@ def compare(
         From :func:`sc_cirrl.tl.cross_validate` or :func:`sc_cirrl.tl.compare`.
     paired
         Draw each method's MSE less ours, perturbation by perturbation. Above zero, ours is better.
+    effects
+        Draw the squared error of each perturbation's estimated effect, instead of its cells' MSE.
     response
         The response to draw, if there are several.
     {common}
     """
     rows = one_response(table, response)
-    mse = mse_by_method(rows)
+    mse = errors_by_method(rows, of_effects=effects).dropna(axis=1, how="all")
     title = f"Error in {short(rows['response'].iloc[0])} on {len(mse):,} unseen perturbation{'s' * (len(mse) > 1)}"
-    measure = "MSE − cirrl's MSE" if paired else "MSE"
+    measure = ("squared error of the effect" if effects else "MSE") + ", less cirrl's" * paired
     has_gammas = (rows["gamma"].notna() & (rows["method"] == OURS)).any()
-    if has_gammas and not (paired and mse.shape[1] <= 3):
+    if has_gammas and not effects and not (paired and mse.shape[1] <= 3):
         _by_gamma(canvas := Canvas.open(ax, show, return_fig, (9, 4.2)), rows, mse, paired)
         return canvas.close(title, xlabel="γ", ylabel=measure)
     _by_method(canvas := Canvas.open(ax, show, return_fig, (7.5, 1.3 + 0.36 * mse.shape[1])), mse, paired)

@@ -3,11 +3,12 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 import numpy as np
+import pandas as pd
 from anndata import AnnData
 
 from sc_cirrl import get
-from sc_cirrl._store._slots import read_model
-from sc_cirrl.pl._canvas import INK, RED, Canvas, documented, short
+from sc_cirrl._store import read_model
+from sc_cirrl.pl._canvas import BLUE, INK, RED, Canvas, documented, short
 
 if TYPE_CHECKING:
     from collections.abc import Iterable
@@ -21,6 +22,7 @@ def gamma_path(
     adata: AnnData,
     *,
     gammas: Iterable[float] | None = None,
+    response: str | None = None,
     key: str | None = None,
     ax: Axes | None = None,
     show: bool | None = None,
@@ -36,11 +38,16 @@ def gamma_path(
         A fitted or predicted AnnData.
     gammas
         The values to draw. By default, a grid from 0 to 50.
+    response
+        The response to draw, if there are several.
     key
         The model, if there are several.
     {common}
     """
-    path, model = get.gamma_path(adata, gammas=gammas, key=key), read_model(adata, key)
+    model = read_model(adata, key)
+    position = model.position(response)
+    response, head = model.responses[position], model.heads[position]
+    path = get.gamma_path(adata, gammas=gammas, response=response, key=key)
     has_holdout = (path["split"] == "holdout").any()
     mse = path[path["split"] == ("holdout" if has_holdout else "left_out")].pivot(
         index="perturbation", columns="gamma", values="mse"
@@ -55,12 +62,19 @@ def gamma_path(
             )
         ax.plot(x, mse.median(), color=RED, label="median")
     ax.plot(x, mse.mean(), "o--", color=INK, markersize=3, label="mean")
-    canvas.gamma_axis(x, model.gamma)
+    if model.heads.is_cautious[position] and model.heads.uses_score[position]:
+        errors = (
+            get.errors(adata, response=response, key=key)["mse"]
+            if has_holdout
+            else pd.Series(head.left_out[0], model.trained)
+        )
+        ax.plot(1, errors[mse.index].mean(), "D", color=BLUE, label='mean with gamma="auto"')
+    canvas.gamma_axis(x, head.gamma)
     canvas.error_axis(mse.to_numpy().ravel())
     canvas.own_legend()
-    limit = model.head.problem.max_gamma
+    limit = model.heads.explicit(position, 1).problem.max_gamma
     which = f"{len(mse):,} {'held-out' if has_holdout else 'left-out training'} perturbation{'s' * (len(mse) > 1)}"
-    title = f"Error in {short(model.response)} against γ, {which}"
+    title = f"Error in {short(response)} against γ, {which}"
     if limit < 50:
         title += f"\n(stable up to γ = {limit:g})"
     return canvas.close(title, ylabel="MSE")

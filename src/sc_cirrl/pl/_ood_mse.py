@@ -7,7 +7,7 @@ import pandas as pd
 from anndata import AnnData
 
 from sc_cirrl import get
-from sc_cirrl._store._slots import read_model
+from sc_cirrl._store import read_model
 from sc_cirrl.pl._canvas import BLUE, GREY, INK, ORANGE, RED, Canvas, documented, short
 
 if TYPE_CHECKING:
@@ -22,6 +22,7 @@ _MAX_NAMED = 70
 def ood_mse(
     adata: AnnData,
     *,
+    response: str | None = None,
     key: str | None = None,
     ax: Axes | None = None,
     show: bool | None = None,
@@ -35,11 +36,15 @@ def ood_mse(
     ----------
     adata
         A fitted or predicted AnnData, with the response.
+    response
+        The response to draw, if there are several.
     key
         The model, if there are several.
     {common}
     """
-    errors, model = get.errors(adata, key=key), read_model(adata, key)
+    model = read_model(adata, key)
+    position = model.position(response)
+    errors = get.errors(adata, response=model.responses[position], key=key)
     groups = {split: rows.sort_values("mse") for split in _STYLES if len(rows := errors[errors["split"] == split])}
     n = sum(map(len, groups.values()))
     is_named = n <= _MAX_NAMED
@@ -78,8 +83,15 @@ def ood_mse(
             label=f"{name} ({len(rows):,}): mean {rows['mse'].mean():.3g}",
         )
         placed.append(rows.assign(x=x))
-    for label, mse in errors.loc[errors["split"] == "control", "mse"].items():
-        ax.axhline(mse, color=INK, linestyle="--", linewidth=0.8, label=f"controls ({short(label)})")
+    # The fit's own controls are drawn as left out, like the marks beside them.
+    for label, mse in errors.loc[errors["split"] == "control", "mse" if model.applied else "left_out_mse"].items():
+        ax.axhline(
+            mse,
+            color=INK,
+            linestyle="--",
+            linewidth=0.8,
+            label=f"controls ({short(label)}){', left out' * (not model.applied)}",
+        )
     ax.set_xticks([])
     if placed:
         table = pd.concat(placed)
@@ -110,7 +122,7 @@ def ood_mse(
     canvas.own_legend()
     xlabel = "" if is_named else "perturbations, by error"
     return canvas.close(
-        f"Error in {short(model.response)} by perturbation (γ = {model.gamma:g})",
+        f"Error in {short(model.responses[position])} by perturbation (γ = {model.heads.gamma[position]:g})",
         xlabel=xlabel,
         ylabel="MSE, with 95% interval",
     )

@@ -6,51 +6,55 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 
-from sc_cirrl._data._problem import pose
-from sc_cirrl._data._screen import Screen, as_list
-from sc_cirrl._data._split import held_out, outer_folds
-from sc_cirrl._head._head import check_gamma
-from sc_cirrl._pipeline._scoring import Contest, baseline_table, score_split
+from sc_cirrl._baselines import ORACLE, choose_methods
+from sc_cirrl._data import Problem, Screen, as_list, held_out, outer_folds
+from sc_cirrl._head import check_gamma
+from sc_cirrl._pipeline._options import Options
+from sc_cirrl._pipeline._scoring import NOISE_FLOOR, OURS, OURS_POOLED, Contest, score_split
+from sc_cirrl._store import check_writable, write
 from sc_cirrl._utils._cluster import run_tasks
 from sc_cirrl._utils._messages import logger
 from sc_cirrl.get import verdict
-from sc_cirrl.tl._fit import Label, fit_options
+from sc_cirrl.tl._fit import Label
+
+_COLUMNS = [
+    "response",
+    "perturbation",
+    "fold",
+    "method",
+    "gamma",
+    "n_cells",
+    "mse",
+    "bias",
+    "effect",
+    "observed_effect",
+    "target",
+]
 
 
-def _contests(
-    adata: AnnData, arguments: dict[str, Any], baselines: dict[str, Any], gammas: Any, true_latents: str
-) -> list[Contest]:
-    options, gammas = fit_options(arguments), [float(gamma) for gamma in as_list(gammas)]
-    for gamma in gammas:
+def _contest(
+    screen: Screen, options: Options, baselines: Any, simple: bool, gammas: Any, true_latents: str, client: Any
+) -> Contest:
+    if not options.selection.response:
+        raise ValueError("`response` names nothing to score.")
+    methods = choose_methods(baselines, simple=simple, reserved=(OURS, OURS_POOLED, NOISE_FLOOR))
+    for gamma in (gammas := [float(gamma) for gamma in as_list(gammas)]):
         check_gamma(gamma)
-    screen = Screen.of(adata, options.modality)
-    problems = pose(screen, options)
-    oracles: Sequence[Any] = [None] * len(problems)
-    if "oracle" in baselines:
-        oracles = pose(screen, replace(options, obsm=true_latents, exclude=[]))
-    return [
-        Contest(problem, options, baselines, gammas, oracle) for problem, oracle in zip(problems, oracles, strict=True)
-    ]
+    oracle = None
+    if ORACLE in methods:
+        oracle = Problem.of(screen, replace(options.selection, obsm=true_latents, exclude=[], mask_var=None), client)
+    return Contest(Problem.of(screen, options.selection, client), options, methods, gammas, oracle)
 
 
-def _score(splits: list[tuple[Contest, int, np.ndarray, np.ndarray]], client: Any) -> pd.DataFrame:
-    if client is not None and len(splits) > 1:
-        tasks = [(contest.portable(), is_held, is_scored) for contest, _, is_held, is_scored in splits]
-        tables = list(run_tasks(score_split, tasks, client))
-    else:
-        tables = [score_split(contest, is_held, is_scored, client) for contest, _, is_held, is_scored in splits]
-    named = [
-        part.assign(response=c.problem.response, fold=fold)
-        for part, (c, fold, *_) in zip(tables, splits, strict=True)
-        if len(part)
-    ]
-    if not named:
+def _score_fold(contest: Contest, fold: int, is_held: np.ndarray, is_scored: np.ndarray) -> pd.DataFrame:
+    return score_split(contest, is_held, is_scored)[1].query("~is_own").assign(fold=fold)
+
+
+def _finished(table: pd.DataFrame) -> pd.DataFrame:
+    if table.empty:
         raise ValueError("No held-out cell has a response, so there is nothing to score.")
-    table = pd.concat(named, ignore_index=True)[
-        ["response", "perturbation", "fold", "method", "gamma", "n_cells", "mse", "bias"]
-    ]
     logger.info(verdict(table))
-    return table
+    return table[_COLUMNS].reset_index(drop=True)
 
 
 def cross_validate(
@@ -95,9 +99,18 @@ def cross_validate(
 
     Returns
     -------
-    A row for each `response`, `perturbation` and `method`, with `fold`, `n_cells`, `mse` and `bias`. `gamma` is NaN
-    except in the rows that `gammas` adds. The method `cirrl_pooled` is ours at γ = 1, and `noise_floor` is ours on
-    as many left-out control cells as the perturbation has. See :func:`sc_cirrl.get.summary`,
+    A row for each `response`, `perturbation` and `method`, with its `target`, `fold` and `n_cells`:
+
+    `mse`, `bias`
+        Over the perturbation's cells. They are NaN for a method that failed.
+    `effect`, `observed_effect`
+        Its effect against the controls as the method estimates it, and as measured. `cirrl` uses
+        :func:`~sc_cirrl.tl.effects`; the others average their predictions.
+    `gamma`
+        NaN, except in the rows that `gammas` adds.
+
+    The method `cirrl_pooled` is ours at `gamma=1`. `noise_floor` is the least MSE that any method has in a
+    perturbation once its bias there is taken out. See :func:`sc_cirrl.get.summary`,
     :func:`sc_cirrl.get.verdict` and :func:`sc_cirrl.pl.compare`.
 
     Examples
@@ -110,17 +123,16 @@ def cross_validate(
     """
     if not (isinstance(n_folds, int | np.integer) and n_folds >= 2):
         raise ValueError(f"`n_folds` must be a whole number, 2 or more, not {n_folds!r}.")
-    arguments = fit_arguments | {"env_key": env_key, "response": response}
-    splits = []
-    for contest in _contests(adata, arguments, baseline_table(baselines, simple_baselines), gammas, true_latents):
-        problem, options = contest.problem, contest.options
-        always_held = held_out(problem.labels, problem.labelling, options.holdout)
-        is_large = problem.labels.sizes(problem.may_have_response()) >= options.min_cells
-        folds = outer_folds(
-            problem.labels, is_large & ~always_held & ~problem.is_own, n_folds, np.random.default_rng(options.rng)
-        )
-        splits += [(contest, fold, is_held | always_held, is_scored) for fold, (is_held, is_scored) in enumerate(folds)]
-    return _score(splits, client)
+    options = Options.of(env_key=env_key, response=response, **fit_arguments)
+    screen = Screen.of(adata, options.modality)
+    contest = _contest(screen, options, baselines, simple_baselines, gammas, true_latents, client)
+    problem = contest.problem
+    always_held = held_out(problem.labels, problem.labelling, options.holdout)
+    is_eligible = (problem.n_cells >= options.selection.min_cells) & ~always_held & ~problem.targets_response.all(1)
+    folds = outer_folds(problem.labels, is_eligible, n_folds, np.random.default_rng(options.rng))
+    contest = contest if client is None else contest.portable()
+    tasks = [(contest, fold, is_held | always_held, is_scored) for fold, (is_held, is_scored) in enumerate(folds)]
+    return _finished(pd.concat(run_tasks(_score_fold, tasks, client)))
 
 
 def compare(
@@ -133,6 +145,7 @@ def compare(
     simple_baselines: bool = True,
     gammas: Iterable[float] | None = None,
     true_latents: str = "X_true",
+    key_added: str | None = None,
     client: Any = None,
     **fit_arguments: Any,
 ) -> pd.DataFrame:
@@ -141,9 +154,11 @@ def compare(
     Parameters
     ----------
     adata
-        The screen. It is not changed.
+        The screen. It is not changed, unless `key_added` is given.
     holdout
         The perturbations to score.
+    key_added
+        Also keep the fit under this key, as :func:`~sc_cirrl.tl.fit` would, which spares training twice.
     env_key, response, baselines, simple_baselines, gammas, true_latents, client, **fit_arguments
         As in :func:`~sc_cirrl.tl.cross_validate`.
 
@@ -163,9 +178,14 @@ def compare(
     """
     if not (holdout := as_list(holdout)):
         raise ValueError("`holdout` names no perturbation to score.")
-    arguments = fit_arguments | {"env_key": env_key, "response": response, "holdout": holdout}
-    splits = []
-    for contest in _contests(adata, arguments, baseline_table(baselines, simple_baselines), gammas, true_latents):
-        is_held = held_out(contest.problem.labels, contest.problem.labelling, contest.options.holdout)
-        splits.append((contest, 0, is_held, is_held))
-    return _score(splits, client)
+    options = Options.of(env_key=env_key, response=response, holdout=holdout, **fit_arguments)
+    screen = Screen.of(adata, options.modality)
+    if key_added is not None:
+        check_writable(screen.adata, [key_added])
+    contest = _contest(screen, options, baselines, simple_baselines, gammas, true_latents, client)
+    is_held = held_out(contest.problem.labels, contest.problem.labelling, options.holdout)
+    result, errors = score_split(contest, is_held, is_held)
+    table = _finished(errors.assign(fold=0))
+    if key_added is not None:
+        write(screen.adata, {key_added: result})
+    return table

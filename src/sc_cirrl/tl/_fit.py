@@ -4,28 +4,20 @@ from typing import Any, Literal
 import numpy as np
 from anndata import AnnData
 
-from sc_cirrl._data._prepare import prepare
-from sc_cirrl._data._problem import Problem, pose
-from sc_cirrl._data._screen import Screen, copy_of
-from sc_cirrl._data._split import held_out
-from sc_cirrl._pipeline._fitting import fit_prepared
+from sc_cirrl._data import Problem, Screen, Selection, as_list, copy_of, held_out, spell_all
+from sc_cirrl._pipeline._fitting import fit_prepared, prepare_for
 from sc_cirrl._pipeline._options import Options
-from sc_cirrl._store._slots import Result, check_writable, result_keys, write
-from sc_cirrl._utils._cluster import run_tasks
+from sc_cirrl._store import DEFAULT_KEY, check_writable, write
+from sc_cirrl._utils._settings import Training
 
 Label = str | int | float
-
-
-def _fit_problem(problem: Problem, options: Options, client: Any = None) -> Result:
-    is_held = held_out(problem.labels, problem.labelling, options.holdout)
-    return fit_prepared(problem, prepare(problem, is_held, options, client), options, client)[0]
 
 
 def fit(
     adata: AnnData,
     *,
     env_key: str,
-    response: str | Sequence[str],
+    response: str | Sequence[str] | None = None,
     control: Label | Iterable[Label] | None = None,
     holdout: Label | Iterable[Label] | None = None,
     gamma: float | Literal["auto"] = "auto",
@@ -34,6 +26,7 @@ def fit(
     layer: str | None = None,
     obsm: str | None = None,
     mask_var: Any = ...,
+    mask_obs: Any = None,
     exclude: str | Iterable[str] | None = None,
     gene_symbols: str | None = None,
     transform: Literal["auto", "none", "log1p", "log_normalize"] = "auto",
@@ -61,7 +54,7 @@ def fit(
     client: Any = None,
     copy: bool = False,
 ) -> AnnData | None:
-    """Learn to predict a response from a cell's other genes, under perturbations not trained on.
+    """Learn a representation of a screen and, from it, to predict responses under perturbations not trained on.
 
     Parameters
     ----------
@@ -71,19 +64,20 @@ def fit(
         The column of `obs` that names each cell's perturbation.
     response
         A gene, a column of `obs`, a column of an `obsm` entry (`"protein:CD86"`, `"X_scores:0"`) or a feature of
-        another modality. A list fits one model each. No response is ever a predictor.
+        another modality. A list, a whole `obsm` entry or a whole modality gives one model for all of them. No
+        response is ever a predictor. With none, only the representation is learnt.
     control
         The label or labels of the controls. By default, the one usual spelling present.
     holdout
         Perturbations that are predicted and influence nothing.
     gamma
         How strong a shift to guard against: 0 fits the controls, 1 all training cells, more goes beyond them.
-        `"auto"` keeps 1 unless another value is clearly better on left-out perturbations.
+        `"auto"` holds the head close to stage 2's prediction, unless some γ is clearly better on left-out
+        perturbations.
     n_latent
-        The number of latents, up to 32.
+        The number of latents, up to 32. By default, as many as the screen supports.
     objective
-        `"auto"` recovers the true latents where the data allow it, and otherwise learns latents that predict the
-        response. `"paper"` is the method as published.
+        `"auto"` adds a predictor of what the latents miss about each response. `"paper"` is the method as published.
     layer
         Read this layer instead of `X`.
     obsm
@@ -91,12 +85,14 @@ def fit(
     mask_var
         The genes that may be predictors: a boolean column of `var`, a boolean array, a list of names, or `None`
         for all. By default, `var["highly_variable"]` if it exists. More than 512 genes are screened further.
+    mask_obs
+        The cells to fit, without a copy: a boolean column of `obs`, array or Series. The others are only predicted.
     exclude
-        Predictors to leave out, such as a score's own genes.
+        Predictors to leave out.
     gene_symbols
         The column of `var` with the names used in `response`, `exclude` and the labels.
     transform
-        `"auto"` depth-normalises and logs non-negative whole numbers, and takes other values as they are.
+        `"auto"` depth-normalises and logs counts, and takes other values as they are unless they give a response away.
     depth_key
         The column of `obs` with each cell's depth. By default, depth is the sum of the possible predictors.
     batch_key
@@ -110,38 +106,39 @@ def fit(
     min_cells
         Smaller perturbations are only predicted. Each batch needs this many controls.
     max_cells
-        The encoder trains on at most this many cells, drawn from every perturbation. The head uses all.
+        The networks train on at most this many cells, drawn from every perturbation. The head uses all.
     env_weights
         Weigh the head's environments by their cells, or equally.
     modality
         The modality of a MuData that holds the predictors and receives the results. By default, `"rna"`.
     alpha
-        The weight of the prior's loss, with `objective="paper"`.
+        The weight of the prior's loss.
     width
-        Units in a hidden layer.
+        Units in a hidden layer. This and the settings down to `n_steps` are for the predictor or, with
+        `objective="paper"`, for the autoencoder.
     depth
-        Hidden layers. By default 1 for `"paper"` and 2 for the ensemble.
+        Hidden layers. By default 1 for `"paper"` and 2 for the predictor.
     batch_norm
         Use batch normalisation, with `objective="paper"`.
     skip
         Add linear paths that start at the principal components, with `objective="paper"`.
     learning_rate
-        Adam's peak rate. By default 0.01 for `"paper"` and 0.02 for the ensemble.
+        Adam's peak rate. By default 0.01 for `"paper"` and 0.02 for the predictor.
     schedule
         How the learning rate changes during training.
     batch_size
         Cells in a step. With `"paper"`, at least the number of cells gives full-batch epochs.
     n_steps
-        Training steps. By default 150 to 3,000 for the ensemble, by the number of cells; for `"paper"`, 300, or
+        Training steps. By default 150 to 2,000 for the predictor, by the number of cells; for `"paper"`, 300, or
         1,000 to compare sizes.
     key_added
-        The name of the results, `"cirrl"` by default. Several responses get `f"{key_added}_{response}"`.
+        The name of the results, `"cirrl"` by default.
     rng
         The seed. Global random state is neither used nor changed.
     device
-        A torch device. `"auto"` takes CUDA for large networks, if it is there. Prediction always runs on the CPU.
+        The torch device for the autoencoder. `"auto"` takes CUDA for large networks, if it is there.
     client
-        A `dask.distributed.Client`, whose workers then read the blocks, or fit one response each.
+        A `dask.distributed.Client`, whose workers then read the blocks.
     copy
         Annotate and return a copy.
 
@@ -151,10 +148,13 @@ def fit(
 
     `obsm["X_cirrl"]`
         The latents.
-    `obs["cirrl_pred"]`
-        The prediction: latents @ coef + intercept, plus the batch's offset.
-    `obs["cirrl_observed"]`, `obs["cirrl_env"]`
-        The response in the units predicted, and the perturbation as it was read.
+    `obs["cirrl_env"]`
+        The perturbation as it was read.
+    `obs["cirrl_pred"]`, `obs["cirrl_observed"]`
+        The prediction, and the response in the same units. For several responses they are in `obsm`; see
+        :func:`sc_cirrl.get.predictions`.
+    `obsm["cirrl_score"]`, `obsm["cirrl_left_out_score"]`
+        Stage 2's score for each response, and that of a model blind to the cell's perturbation.
     `uns["cirrl"]`
         The model, as plain arrays.
 
@@ -166,23 +166,18 @@ def fit(
     >>> sc_cirrl.get.errors(adata).loc["gene1", "split"]
     'holdout'
     """
-    options = fit_options({name: value for name, value in locals().items() if name not in _NOT_OPTIONS})
+    selection = Selection(
+        env_key=env_key, response=as_list(response), control=spell_all(control), ignore=spell_all(ignore), sep=sep,
+        target_key=target_key, layer=layer, obsm=obsm, mask_var=mask_var, mask_obs=mask_obs, exclude=spell_all(exclude),
+        gene_symbols=gene_symbols, transform=transform, depth_key=depth_key, batch_key=batch_key, min_cells=min_cells,
+        max_cells=max_cells,
+    )  # fmt: skip
+    training = Training(alpha, width, depth, batch_norm, skip, learning_rate, schedule, batch_size, n_steps, device)
+    options = Options(selection, training, holdout, modality, objective, n_latent, gamma, env_weights, rng)
     adata = copy_of(adata) if copy else adata
-    screen, keys = Screen.of(adata, modality), result_keys(key_added, options.response)
-    check_writable(screen.adata, keys)
-    problems = pose(screen, options)
-    if client is not None and len(problems) > 1:
-        results = list(run_tasks(_fit_problem, [(problem.portable(), options) for problem in problems], client))
-    else:
-        results = [_fit_problem(problem, options, client) for problem in problems]
-    write(screen.adata, dict(zip(keys, results, strict=True)))
+    screen, key = Screen.of(adata, modality), DEFAULT_KEY if key_added is None else key_added
+    check_writable(screen.adata, [key])
+    problem = Problem.of(screen, selection, client)
+    data = prepare_for(problem, held_out(problem.labels, problem.labelling, options.holdout), options)
+    write(screen.adata, {key: fit_prepared(problem, data, options)})
     return adata if copy else None
-
-
-_NOT_OPTIONS = ("adata", "key_added", "client", "copy")
-
-
-def fit_options(arguments: dict[str, Any]) -> Options:
-    """These arguments, and the defaults of `fit` for the rest."""
-    defaults = {name: value for name, value in (fit.__kwdefaults__ or {}).items() if name not in _NOT_OPTIONS}
-    return Options.of(defaults | arguments)

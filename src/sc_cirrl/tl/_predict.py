@@ -2,9 +2,9 @@ from typing import Any
 
 from anndata import AnnData
 
-from sc_cirrl._data._screen import copy_of
+from sc_cirrl._data import copy_of
 from sc_cirrl._pipeline._predicting import apply_model, models_for
-from sc_cirrl._store._slots import write
+from sc_cirrl._store import write
 
 
 def predict(
@@ -17,10 +17,10 @@ def predict(
     copy: bool = False,
     **locations: Any,
 ) -> AnnData | None:
-    """Predict the response of new cells.
+    """Embed new cells and predict their responses.
 
-    Genes are matched by name, and normalised as in the fit. The response and the labels are optional; where they are
-    present, :func:`sc_cirrl.get.errors` works on the result.
+    Genes are matched by name, checked against the training data and normalised as in the fit. The responses and the
+    labels are optional: :func:`~sc_cirrl.tl.effects` needs labels, and :func:`sc_cirrl.get.errors` both.
 
     Parameters
     ----------

@@ -1,15 +1,22 @@
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Literal
 
 from anndata import AnnData
 
-from sc_cirrl._head._head import check_gamma
-from sc_cirrl._pipeline._fitting import log_head
-from sc_cirrl._store._slots import check_writable, find, model_entry, read_model, read_result, write
+from sc_cirrl._head import check_gamma
+from sc_cirrl._pipeline._performance import log_performance
+from sc_cirrl._store import check_writable, find, read_model, read_result, write, write_model
 
 
-def set_gamma(adata: AnnData, gamma: float | Literal["auto"], *, key: str | None = None) -> None:
-    """Change γ without retraining: the latents never depend on it.
+def set_gamma(
+    adata: AnnData,
+    gamma: float | Literal["auto"],
+    *,
+    response: str | Sequence[str] | None = None,
+    key: str | None = None,
+) -> None:
+    """Change γ without retraining: only the head depends on it.
 
     Parameters
     ----------
@@ -17,12 +24,14 @@ def set_gamma(adata: AnnData, gamma: float | Literal["auto"], *, key: str | None
         A fitted or predicted AnnData, or a model from :func:`sc_cirrl.get.model`.
     gamma
         The new γ. One above `uns["cirrl"]["max_gamma"]` is refused.
+    response
+        The responses whose γ changes. By default, all.
     key
         The model, if there are several.
 
     Returns
     -------
-    Nothing. It updates `obs["cirrl_pred"]`, and the coefficients and risks in `uns["cirrl"]`.
+    Nothing. It updates the predictions, and the coefficients and risks in `uns["cirrl"]`.
 
     Examples
     --------
@@ -39,11 +48,12 @@ def set_gamma(adata: AnnData, gamma: float | Literal["auto"], *, key: str | None
     before = read_model(adata, key)
     if before.adapted:
         raise ValueError("These predictions were adapted. Set γ on the reference, then call `adapt` again.")
-    after = before.at_gamma(gamma)
+    heads = before.heads.with_gamma(gamma, before.positions(response))
+    after = replace(before, regression=heads, params=before.params | {"gamma": gamma})
     if adata.n_obs:
         result = read_result(adata, key)
-        change = result.latents @ (after.coef - before.coef) + (after.intercept - before.intercept)
-        write(adata, {key: replace(result, model=after, predicted=result.predicted + change)})
+        predicted = after.predict(result.latents, result.score) + result.offset
+        write(adata, {key: replace(result, model=after, predicted=predicted)})
     else:
-        adata.uns = dict(adata.uns) | {key: model_entry(after)}
-    log_head(after)
+        write_model(adata, key, after)
+    log_performance(after)

@@ -44,7 +44,7 @@ def fit_autoencoder(cells: Cells, n_latent: int | None, training: Training, rng:
         prior = energy_score(z, weights["prior_mean"][:, env[rows].repeat(2)] + noise[:, :k])
         return {"loss": dpa + training.alpha * prior, "dpa": dpa, "prior": prior}
 
-    light = Training(progress=training.progress)
+    light = Training()
     descent = descend(start, losses, n_steps=60, learning_rate=0.001, training=light, device=device)
     weight = (axes / spread @ descent.weights["encoder"][0] * spread[:k]).astype(np.float32)
     depth_weight = np.zeros((cells.depth.shape[1], k), np.float32)

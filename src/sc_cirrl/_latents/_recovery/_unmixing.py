@@ -124,7 +124,7 @@ class Unmixing:
         def losses(weights: Weights) -> Losses:
             return self._losses(weights["chart"], rng.choice(len(self.env), n_groups, replace=False))
 
-        training = Training(progress=training.progress)
+        training = Training()
         found = descend(
             {"chart": np.linalg.qr(starts).Q},
             losses,

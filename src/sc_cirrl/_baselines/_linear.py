@@ -1,4 +1,4 @@
-"""The methods that ours is compared with. Each is tuned on left-out folds of the training perturbations."""
+"""Linear baselines, each tuned on left-out folds of the training perturbations."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -6,22 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from sc_cirrl._head._head import GAMMAS, Drig
+from sc_cirrl._baselines._task import Fitted, Task, left_out_mse
+from sc_cirrl._head import GAMMAS, Drig
+from sc_cirrl._utils._cells import Cells
 from sc_cirrl._utils._groups import group_means
 from sc_cirrl._utils._linear import weighted_gram
-from sc_cirrl._utils._types import Cells
 
-Predictor = Callable[[np.ndarray], np.ndarray]
 #: Fits a linear model at each setting: (predictors + 1, settings), the intercept last and NaN where there is no fit.
 Path = Callable[[Cells, Sequence[float]], np.ndarray]
 
 _PENALTIES = 10.0 ** np.arange(-5, 2.5, 0.5)
-
-
-def perturbation_mse(predictions: np.ndarray, cells: Cells) -> np.ndarray:
-    """The MSE of each column of predictions, averaged over the perturbations, or over the controls if none."""
-    errors = group_means((predictions - cells.y[:, None]) ** 2, cells.env, cells.env.max() + 1)
-    return errors[1:].mean(0) if len(errors) > 1 else errors[0]
 
 
 def _moments(cells: Cells, centre: np.ndarray) -> np.ndarray:
@@ -59,36 +53,28 @@ def anchor_path(cells: Cells, gammas: Sequence[float]) -> np.ndarray:
     return _with_intercepts([problem.coef(gamma) for gamma in gammas], centre)
 
 
-def linear_predictions(coefs: np.ndarray, x: np.ndarray) -> np.ndarray:
+def _predict(coefs: np.ndarray, x: np.ndarray) -> np.ndarray:
     return x @ coefs[:-1] + coefs[-1]
 
 
-def tuned(path: Path, cells: Cells, settings: Any = GAMMAS) -> float:
-    """The setting with the least error on left-out folds, among those that every fold can fit."""
-    predictions = np.empty((len(cells.y), len(settings)))
-    for fold in np.unique(cells.fold):
-        left_out = cells.fold == fold
-        predictions[left_out] = linear_predictions(path(cells[~left_out], settings), cells.x[left_out])
-    can_fit = np.isfinite(path(cells, settings)[-1])
-    return float(settings[np.nanargmin(np.where(can_fit, perturbation_mse(predictions, cells), np.nan))])
+def _tuned(path: Path, cells: Cells, settings: Any) -> np.ndarray:
+    """The fit with the least error on left-out folds, among the settings that every fold can fit."""
+    predictions, fits = np.zeros((len(cells.env), len(settings))), path(cells, settings)
+    for fold in np.unique(cells.fold[cells.fold >= 0]):
+        is_scored = cells.fold == fold
+        predictions[is_scored] = _predict(path(cells[cells.visible_to(fold)], settings), cells.x[is_scored])
+    return fits[:, np.nanargmin(np.where(np.isfinite(fits[-1]), left_out_mse(predictions, cells), np.nan))]
 
 
-def ridge(cells: Cells) -> Predictor:
-    return partial(linear_predictions, ridge_path(cells, [tuned(ridge_path, cells, _PENALTIES)])[:, 0])
+def ridge(task: Task) -> Fitted:
+    return {None: partial(_predict, _tuned(ridge_path, task.cells, _PENALTIES))}
 
 
-def constant(value: float) -> Predictor:
-    return lambda x: np.full(len(x), value)
+def control_ridge(task: Task) -> Fitted:
+    return {None: partial(_predict, _tuned(ridge_path, task.cells[task.cells.env == 0], _PENALTIES))}
 
 
-def estimator(regressor: Any, cells: Cells) -> Predictor:
-    from sklearn.base import clone
-
-    return clone(regressor).fit(cells.x, cells.y).predict
-
-
-def boosting(cells: Cells, seed: int) -> Predictor:
-    from sklearn.ensemble import HistGradientBoostingRegressor
-
-    settings = {"learning_rate": 0.07, "max_leaf_nodes": 15, "max_iter": 400, "max_bins": 63, "n_iter_no_change": 20}
-    return estimator(HistGradientBoostingRegressor(**settings, early_stopping=True, random_state=seed % 2**32), cells)
+def along_gamma(path: Path, task: Task) -> Fitted:
+    own = _tuned(path, task.cells, GAMMAS) if isinstance(task.gamma, str) else path(task.cells, [task.gamma])[:, 0]
+    others = path(task.cells, task.gammas).T if task.gammas else []
+    return {gamma: partial(_predict, coefs) for gamma, coefs in zip([None, *task.gammas], [own, *others], strict=True)}

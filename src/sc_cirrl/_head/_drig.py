@@ -1,0 +1,69 @@
+"""DRIG (Shen, Bühlmann and Taeb), from second moments alone."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from sc_cirrl._utils._linear import whitener
+
+GAMMAS = np.array([0, 0.25, 0.5, 1, 1.5, 2, 3, 5, 7, 10, 15, 20, 30, 50])
+#: A γ is stable while every direction keeps this share of the curvature that it has at γ = 1.
+_MIN_CURVATURE = 0.25
+
+
+def check_gamma(gamma: object) -> None:
+    is_number = isinstance(gamma, int | float | np.integer | np.floating) and 0 <= gamma < np.inf
+    if not (is_number or (isinstance(gamma, str) and gamma == "auto")):
+        raise ValueError(f"`gamma` must be 'auto' or a finite number, 0 or more, not {gamma!r}.")
+
+
+@dataclass(frozen=True)
+class Drig:
+    """The problem min_b (−b, 1)ᵀ M (−b, 1), with M = (1 − γ) control + γ pooled."""
+
+    control: np.ndarray
+    pooled: np.ndarray
+    #: A ridge penalty, relative to each input's pooled moment, towards predicting with one input alone.
+    shrinkage: float = 0.0
+    #: That input, which is itself a prediction.
+    anchor: int = -1
+
+    @cached_property
+    def _penalty(self) -> np.ndarray:
+        return self.shrinkage * np.diag(np.diag(self.pooled)[:-1])
+
+    @cached_property
+    def _basis(self) -> tuple[np.ndarray, np.ndarray]:
+        """Directions in which the curvature is 1 + (γ − 1) · growth, and their growth."""
+        white = whitener(self.pooled[:-1, :-1] + self._penalty)
+        growth, vectors = np.linalg.eigh(white.T @ (self.pooled - self.control)[:-1, :-1] @ white)
+        return white @ vectors, growth
+
+    @property
+    def max_gamma(self) -> float:
+        """The largest stable γ, rounded down to three digits."""
+        least = self._basis[1].min(initial=0)
+        if least > -1e-9:
+            return np.inf
+        exact = 1 + (1 - _MIN_CURVATURE) / -least
+        unit = 10.0 ** (np.floor(np.log10(exact)) - 2)
+        return float(f"{np.floor(exact / unit) * unit:.3g}")
+
+    def moment(self, gamma: float) -> np.ndarray:
+        return (1 - gamma) * self.control + gamma * self.pooled
+
+    def coef(self, gamma: float) -> np.ndarray:
+        """The minimiser, or NaN where the loss has no minimum."""
+        basis, growth = self._basis
+        curvature = 1 + (gamma - 1) * growth
+        if gamma > 1 and curvature.min(initial=1) <= 0:
+            return np.full(len(basis), np.nan)
+        slope = basis.T @ (self.moment(gamma)[:-1, -1] + self._penalty[:, self.anchor])
+        return basis @ np.divide(slope, curvature, out=np.zeros_like(slope), where=curvature > 1e-9)
+
+    @property
+    def has_worst_case(self) -> bool:
+        """Whether Δ = pooled − control is positive semidefinite, as Proposition 1 needs."""
+        white = whitener(self.pooled)
+        return bool(np.linalg.eigvalsh(white.T @ (self.pooled - self.control) @ white)[0] > -1e-9)

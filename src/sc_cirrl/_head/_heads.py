@@ -1,0 +1,105 @@
+"""The heads of all responses, as they are stored, and the choices that left-out errors make for them."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+from scipy.special import stdtrit
+
+from sc_cirrl._head._drig import GAMMAS
+from sc_cirrl._head._head import Head
+from sc_cirrl._head._sums import Sums
+from sc_cirrl._utils._cells import Folds
+
+#: A gain under this share of the error is no reason to prefer anything, however certain it is.
+NEGLIGIBLE_GAIN = 0.005
+#: How firmly the cautious head is held to the score, which is already a prediction.
+_SHRINKAGE = 3.0
+
+
+def clearly_best(errors: np.ndarray) -> int:
+    """The best row of (candidates, targets), once each is charged its margin of error against the first."""
+    usable = np.isfinite(errors).all(axis=1)
+    if errors.shape[1] < 3 or not usable[0]:
+        return 0
+    gaps = errors[usable] - errors[0]
+    charged = gaps.mean(1) + stdtrit(errors.shape[1] - 1, 0.975) * gaps.std(1, ddof=1) / np.sqrt(errors.shape[1])
+    is_clear = charged.min() < -NEGLIGIBLE_GAIN * errors[0].mean()
+    return int(np.flatnonzero(usable)[charged.argmin()]) if is_clear else 0
+
+
+@dataclass(frozen=True)
+class Heads:
+    """A head is either the paper's at some γ, or cautious: at γ = 1, held to the score, and without `is_own`."""
+
+    sums: Sums
+    fitted_sums: Sums | None
+    folds: Folds
+    env_weights: str
+    #: (responses, environments): the perturbations that target the response itself.
+    is_own: np.ndarray
+    #: Environments with fewer measured cells say too little about the error.
+    min_cells: int
+    #: For each response:
+    uses_score: np.ndarray
+    is_cautious: np.ndarray
+    gamma: np.ndarray
+    #: The penalties of the cautious head and of the other, and the input that they hold to.
+    cautious_shrinkage: float = _SHRINKAGE
+    shrinkage: float = 0.0
+    anchor: int = -1
+
+    @classmethod
+    def of(cls, sums: Sums, folds: Folds, env_weights: str, is_own: np.ndarray, min_cells: int) -> "Heads":
+        """Keep each score unless the latents alone do as well, on left-out perturbations and among their cells."""
+        yes = np.ones(len(is_own), bool)
+        scored = cls(sums, None, folds, env_weights, is_own, min_cells, yes, yes, np.ones(len(yes)))
+        plain = replace(scored, uses_score=~yes)
+        return replace(scored, uses_score=np.array([_gains(scored[r], plain[r]) for r in range(len(yes))]))
+
+    def __len__(self) -> int:
+        return len(self.gamma)
+
+    def __getitem__(self, response: int) -> Head:
+        """The head in use."""
+        return self._head(response, self.gamma[response], is_cautious=self.is_cautious[response])
+
+    def explicit(self, response: int, gamma: float) -> Head:
+        """The head that an explicit γ gives."""
+        return self._head(response, gamma, is_cautious=False)
+
+    def _head(self, response: int, gamma: float, *, is_cautious: bool) -> Head:
+        sums, is_own = self.sums[response], self.is_own[response]
+        if not self.uses_score[response]:
+            sums[:, -2] = sums[:, :, -2] = 0
+        sizes = sums[:, 0, 0]
+        weights = (sizes if self.env_weights == "cells" else np.sign(sizes)) * ~(is_own & is_cautious)
+        is_scored = (sizes > 0) & ~is_own & (self.folds.scored_in >= 0)
+        least = min(self.min_cells, np.median(sizes[is_scored]) if is_scored.any() else 0)
+        shrinkage = self.cautious_shrinkage if is_cautious and self.uses_score[response] else self.shrinkage
+        fitted_sums = sums if self.fitted_sums is None else self.fitted_sums[response]
+        is_typical = is_scored & (sizes >= least)
+        return Head(sums, fitted_sums, self.folds, weights, is_typical, float(gamma), shrinkage, self.anchor)
+
+    def _choose(self, response: int) -> tuple[float, bool]:
+        """Stay cautious unless some stable γ is clearly better."""
+        free = self.explicit(response, 1)
+        gammas = GAMMAS[free.problem.max_gamma >= GAMMAS]
+        candidates = [self._head(response, 1, is_cautious=True), *(free.at(gamma) for gamma in gammas)]
+        best = clearly_best(np.array([head.target_mse for head in candidates]))
+        return candidates[best].gamma, best == 0
+
+    def with_gamma(self, gamma: float | str, responses: list[int]) -> "Heads":
+        gammas, is_cautious = self.gamma.copy(), self.is_cautious.copy()
+        for response in responses:
+            gammas[response], is_cautious[response] = self._choose(response) if gamma == "auto" else (gamma, False)
+        return replace(self, gamma=gammas, is_cautious=is_cautious)
+
+
+def _gains(with_score: Head, without: Head) -> bool:
+    """Whether the score lowers the left-out error, or the part of it that is not a perturbation's bias."""
+
+    def errors(head: Head) -> np.ndarray:
+        mse, bias = head.left_out
+        return np.array([head.by_target(mse).sum(), head.by_target(mse - bias**2).sum()])
+
+    return not (errors(without) < (1 + NEGLIGIBLE_GAIN) * errors(with_score)).all()

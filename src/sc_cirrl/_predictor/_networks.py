@@ -1,0 +1,116 @@
+"""Training the networks that predict the responses from corrupted inputs.
+
+The gradients are written out in numpy: for networks this small, that takes half the time of torch's automatic ones.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from sc_cirrl._utils._descent import Descent, adamw, default_steps, flatten, unflatten
+from sc_cirrl._utils._network import Layers, new_layers
+from sc_cirrl._utils._settings import Training
+
+_LEARNING_RATE, _WEIGHT_DECAY = 0.02, 0.1
+#: The group-lasso penalty on each input, times the square root of the number of cells.
+INPUT_PENALTY = 0.2
+#: The chance that a shown gene is swapped for another cell's. A perturbation hits a few genes directly.
+MAX_SWAP_RATE, _SWAPS_PER_CELL = 0.15, 6
+_SWAP_PATTERNS = 2048
+
+
+@dataclass(frozen=True)
+class Examples:
+    """What each model learns from, as (models, cells, ...)."""
+
+    inputs: np.ndarray
+    #: The ridge's prediction from the genes that are not among the inputs. A network scales it and adds to it.
+    from_others: np.ndarray
+    #: NaN where unmeasured. Until cells are drawn for each model, it is (cells, responses).
+    y: np.ndarray
+
+
+def backpropagate(layers: Layers, batch: Examples, penalty: float, gradients: Layers) -> np.ndarray:
+    """Fill in `gradients`, and return each model's squared error. The loss is their sum over the responses."""
+    n_layers, (_, n_cells, n_responses) = sum(name.startswith("weight") for name in layers), batch.y.shape
+    activations = [batch.inputs]
+    for i in range(n_layers):
+        hidden = activations[-1] @ layers[f"weight{i}"]
+        hidden += layers[f"bias{i}"]
+        activations.append(np.maximum(hidden, 0, out=hidden) if i < n_layers - 1 else hidden)
+    error = activations.pop() + batch.inputs @ layers["skip"] + batch.from_others * layers["gain"] - batch.y
+    error[np.isnan(batch.y)] = 0
+
+    slope, ones = error * (2 / n_cells), np.ones((1, n_cells), error.dtype)
+    np.matmul(batch.inputs.mT, slope, out=gradients["skip"])
+    np.matmul(ones, batch.from_others * slope, out=gradients["gain"])
+    for i in reversed(range(n_layers)):
+        np.matmul(activations[i].mT, slope, out=gradients[f"weight{i}"])
+        np.matmul(ones, slope, out=gradients[f"bias{i}"])
+        if i:
+            weight = layers[f"weight{i}"].mT
+            slope = slope * weight if slope.shape[2] == 1 else slope @ weight  # BLAS is not used for outer products
+            slope *= activations[i] > 0
+
+    squares = sum(np.einsum("mij,mij->mi", layers[name], layers[name]) for name in ("weight0", "skip"))
+    pull = (penalty / np.sqrt(squares + 1e-8))[..., None]
+    for name in ("weight0", "skip"):
+        gradients[name] += pull * layers[name]
+    return np.einsum("mij,mij->m", error, error) / (n_cells * n_responses)
+
+
+def _batches(
+    examples: Examples, weights: np.ndarray, n_genes: int, size: int, rng: np.random.Generator
+) -> Iterator[Examples]:
+    """Cells drawn by each model's weights, with some of their first `n_genes` inputs swapped."""
+    n_models, n_cells, n_inputs = examples.inputs.shape
+    swap_rate = (np.arange(n_inputs) < n_genes) * min(MAX_SWAP_RATE, _SWAPS_PER_CELL / n_genes)
+    swaps = (rng.random((n_models, _SWAP_PATTERNS + size, n_inputs), np.float32) < swap_rate).astype(np.float32)
+    inputs, from_others = (part.reshape(n_models * n_cells, -1) for part in (examples.inputs, examples.from_others))
+    n_draws = size * max(64, n_cells // size)
+    while True:
+        counts = rng.multinomial(n_draws, weights / weights.sum(1, keepdims=True))
+        draws = rng.permuted([np.repeat(np.arange(n_cells), own) for own in counts], axis=1)
+        for cells in np.split(draws, n_draws // size, axis=1):
+            rows, start = cells + n_cells * np.arange(n_models)[:, None], rng.integers(_SWAP_PATTERNS)
+            x = inputs.take(rows, axis=0)
+            x[:, 1:] += swaps[:, start + 1 : start + size] * (x[:, :-1] - x[:, 1:])
+            yield Examples(x, from_others.take(rows, axis=0), examples.y.take(cells, axis=0))
+
+
+def _start(examples: Examples, shown_coef: np.ndarray, training: Training, rng: np.random.Generator) -> Layers:
+    """Networks that begin as the ridge."""
+    n_models, n_genes, n_responses = shown_coef.shape
+    width = training.width if n_responses < 10 else training.width * 3 // 2
+    hidden = [width] + [max(1, width // 2)] * ((training.depth or 2) - 1)
+    layers = new_layers(n_models, [examples.inputs.shape[2], *hidden, n_responses], rng)
+    layers["weight0"] *= 0.5
+    layers["skip"][:, :n_genes] = shown_coef
+    return layers | {"gain": np.ones((n_models, 1, n_responses))}
+
+
+def train_networks(
+    examples: Examples, weights: np.ndarray, shown_coef: np.ndarray, training: Training, rng: np.random.Generator
+) -> Descent:
+    """Train one network for each row of cell `weights`."""
+    n_cells, n_responses = examples.y.shape
+    start = _start(examples, shown_coef, training, rng)
+    flat, flat_gradient = flatten(start), flatten(start)
+    layers, gradients = unflatten(flat, start), unflatten(flat_gradient, start)
+    batches = _batches(examples, weights.astype(float), shown_coef.shape[1], training.batch_size, rng)
+    penalty = INPUT_PENALTY * (n_responses / n_cells) ** 0.5
+
+    def gradient_and_losses() -> tuple[np.ndarray, dict[str, np.ndarray]]:
+        return flat_gradient, {"response": backpropagate(layers, next(batches), penalty, gradients)}
+
+    with np.errstate(all="ignore"):  # a loss that is not finite is refused by name
+        steps, losses = adamw(
+            flat,
+            gradient_and_losses,
+            n_steps=training.n_steps or default_steps(n_cells),
+            learning_rate=training.learning_rate or _LEARNING_RATE,
+            weight_decay=_WEIGHT_DECAY,
+            training=training,
+        )
+    return Descent(layers, steps, losses)
