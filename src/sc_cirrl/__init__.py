@@ -2,7 +2,7 @@
 
 from importlib.metadata import version
 
-from sc_cirrl import datasets, get, pl, sim, tl
+from sc_cirrl import datasets, get, pl, pp, sim, tl
 
-__all__ = ["datasets", "get", "pl", "sim", "tl"]
+__all__ = ["datasets", "get", "pl", "pp", "sim", "tl"]
 __version__ = version("sc-cirrl")
