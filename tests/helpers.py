@@ -6,6 +6,7 @@ import pandas as pd
 import pytest
 
 import sc_cirrl
+from sc_cirrl._utils._cells import Cells, Folds
 
 SHARED = Path(__file__).parents[2] / "shared" / "data"
 needs_shared = pytest.mark.skipif(not SHARED.exists(), reason="the real screens are not beside this checkout")
@@ -22,6 +23,18 @@ def predicted(new, reference, **arguments):
     return sc_cirrl.tl.predict(new, reference, copy=True, **arguments).obs["cirrl_pred"].to_numpy()
 
 
+def one_fold_each(n_envs):
+    fold = np.arange(n_envs) - 1
+    return Folds(fold == np.arange(n_envs - 1)[:, None], fold, fold)
+
+
+def cells_of(x, y, env):
+    """Arrays as the stages take them, with a fold for each perturbation."""
+    folds = one_fold_each(env.max() + 1)
+    fold = np.where(env > 0, env - 1, np.arange(len(env)) % folds.n_folds)
+    return Cells(x, np.empty((len(x), 0), np.float32), y.reshape(len(x), -1), env, fold, folds)
+
+
 def relabel(adata, mapping, column="target"):
     adata.obs[column] = adata.obs[column].astype(object).map(lambda label: mapping.get(label, label)).astype(object)
     return adata
@@ -33,7 +46,8 @@ def assert_same_predictions(first, second):
 
 
 def assert_same_model(first, second):
-    np.testing.assert_equal(first.uns["cirrl"]["weights"], second.uns["cirrl"]["weights"])
+    for stage in ("weights", "predictor"):
+        np.testing.assert_equal(first.uns["cirrl"][stage], second.uns["cirrl"][stage])
     np.testing.assert_allclose(first.uns["cirrl"]["coef"], second.uns["cirrl"]["coef"], atol=1e-5)
     assert first.uns["cirrl"]["gamma"] == second.uns["cirrl"]["gamma"]
 

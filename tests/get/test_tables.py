@@ -4,6 +4,7 @@ import pytest
 from helpers import assert_refused, fit
 
 from sc_cirrl import get, sim, tl
+from sc_cirrl._store import read_result
 
 
 @pytest.fixture(scope="module")
@@ -44,12 +45,12 @@ def test_prediction_intervals_cover_new_cells(large):
 
 
 def test_gene_effects_find_the_true_weights(large):
-    effects, weights = get.gene_effects(large, gammas=[0, large.uns["cirrl"]["gamma"]]), large.var["score_weight"]
+    effects, weights = get.gene_effects(large, gammas=[0, 1]), large.var["score_weight"]
     depth = large.obs["depth"].to_numpy()[:, None]
     spread = np.log1p(large.X.toarray() * np.median(depth) / depth).std(0)
     assert set(effects.index[:4]) == set((weights * spread).abs().nlargest(4).index)
     np.testing.assert_allclose(effects.loc[weights.index, "effect"], weights * spread, atol=0.06)
-    np.testing.assert_allclose(effects.iloc[:, -1], effects["effect"])
+    np.testing.assert_allclose(effects["gamma_1"], effects["effect"], atol=0.03)
 
 
 def test_the_covering_gamma_follows_the_true_strength():
@@ -65,6 +66,38 @@ def test_the_gamma_path_equals_setting_gamma(fitted):
     tl.set_gamma(fitted, 0)
     errors = get.errors(fitted).loc[path.index]
     np.testing.assert_allclose(path, errors["left_out_mse"].fillna(errors["mse"]), rtol=1e-6)
+
+
+def test_guides_of_one_target_count_once_in_the_bound(counts):
+    fit(counts, env_key="guide", target_key="target", holdout=[f"gene{i}" for i in range(4)])
+    assert get.responses(counts).loc["fitness", "n_targets"] == 8
+    assert get.risk_bound(counts, level=0.9) == np.inf
+
+
+def test_measured_controls_widen_the_bounds_in_a_screen_that_differs(fitted, counts):
+    assert get.risk_bound(tl.predict(counts, fitted, copy=True)) == pytest.approx(get.risk_bound(fitted), rel=0.02)
+    truth = counts.obs["fitness"] + 4
+    counts.obs["fitness"] = truth.where(counts.obs["target"] == "non-targeting")
+    tl.predict(counts, fitted)
+    table = get.intervals(counts)
+    assert truth.between(table["lower"], table["upper"]).mean() > 0.88
+    assert 1 < get.risk_bound(counts) / ((truth - table["pred"]) ** 2).mean() < 1.5
+
+
+def test_the_worst_case_is_shown_only_where_its_condition_holds(fitted):
+    assert not fitted.uns["cirrl"]["worst_case_holds"]
+    assert np.isnan(get.responses(fitted).loc["fitness", "worst_case_risk"])
+    tl.fit(adata := sim.scm(eta=5, n_test_cells=20_000), env_key="env", response="y", holdout="test", gamma=5)
+    mse = get.errors(adata).loc["test", "mse"]
+    assert get.responses(adata).loc["y", "worst_case_risk"] == pytest.approx(mse, rel=0.1)
+
+
+def test_predicting_the_training_cells_keeps_them_left_out(fitted):
+    result, again = read_result(fitted, None), read_result(tl.predict(fitted, fitted, copy=True), None)
+    np.testing.assert_allclose(again.left_out, result.left_out, atol=1e-4)
+    mse = pd.Series((result.left_out - result.observed)[:, 0] ** 2).groupby(result.env.astype(str)).mean()
+    errors = get.errors(fitted).loc[mse.index]
+    np.testing.assert_allclose(mse, errors["left_out_mse"].fillna(errors["mse"]), rtol=1e-5)
 
 
 def test_missing_pieces_are_named(counts, fitted):

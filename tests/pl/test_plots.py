@@ -9,7 +9,7 @@ from matplotlib.text import Text
 
 from sc_cirrl import get, pl, sim, tl
 
-OF_A_MODEL = [name for name in pl.__all__ if name != "compare"]
+OF_A_MODEL = [name for name in pl.__all__ if name not in ("compare", "effects")]
 ODD = [r"$\nonsense{$", "_first", "<b>"]
 
 
@@ -46,6 +46,11 @@ def test_ood_mse_marks_the_worst_held_out_perturbation(fitted):
     mark = next(line for line in pl.ood_mse(fitted).lines if line.get_label().startswith("worst"))
     assert worst.idxmax() in mark.get_label()
     assert mark.get_ydata()[0] == worst.max()
+
+
+def test_ood_mse_draws_the_controls_as_left_out(fitted):
+    line = next(line for line in pl.ood_mse(fitted).lines if line.get_label().startswith("controls"))
+    assert line.get_ydata()[0] == get.errors(fitted).loc["non-targeting", "left_out_mse"]
 
 
 def test_ood_mse_stays_compact_with_2000_perturbations():

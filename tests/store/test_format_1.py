@@ -1,3 +1,5 @@
+from functools import reduce
+from operator import getitem
 from pathlib import Path
 
 import anndata as ad
@@ -39,3 +41,22 @@ def test_tables_are_kept(stored):
         tl.set_gamma(stored, 0, key=key)
         for name, values in (found | {"pred_at_gamma_0": stored.obs[f"{key}_pred"]}).items():
             np.testing.assert_allclose(values, expected[name], rtol=1e-4, atol=1e-5, err_msg=name)
+
+
+def test_a_migrated_model_is_saved_in_the_present_format_and_predicts_the_same(stored, tmp_path):
+    get.model(stored).write_h5ad(tmp_path / "model.h5ad")
+    new = tl.predict(stored, model := ad.read_h5ad(tmp_path / "model.h5ad"), copy=True)
+    for key in stored.uns["expected"]:
+        assert model.uns[key]["format_version"] == 2
+        np.testing.assert_allclose(new.obs[f"{key}_pred"], stored.obs[f"{key}_pred"], atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "path", ["weights/shares", "weights/layers/skip", "weights/layers/bias2", "head/group", "gamma"]
+)
+def test_a_missing_part_is_named(path):
+    adata = ad.read_h5ad(FILES[0].with_name("ensemble.h5ad"))
+    *parents, name = path.split("/")
+    del reduce(getitem, parents, adata.uns["cirrl"])[name]
+    with pytest.raises(ValueError, match=f"lacks `{path}`"):
+        tl.predict(adata, adata)

@@ -1,11 +1,13 @@
 import numpy as np
+import pandas as pd
 import pytest
-from helpers import QUICK, assert_refused, fit, relabel
+from helpers import QUICK, assert_refused, assert_same_model, fit, relabel
 from scipy import stats
 from sklearn.dummy import DummyRegressor
 from sklearn.linear_model import LinearRegression
 
 from sc_cirrl import get, sim, tl
+from sc_cirrl.tl import _compare
 
 
 def test_each_perturbation_is_scored_once_by_a_fit_that_held_it_out(comparison, counts):
@@ -44,21 +46,59 @@ def test_an_unpredictable_response_is_called_so(counts, caplog):
 
 
 def test_a_combination_is_never_scored_with_one_of_its_targets_in_training(counts, monkeypatch):
-    from sc_cirrl.tl import _compare
-
     relabel(counts, {"gene9": "gene0+gene1", "gene10": "gene2+gene0", "gene11": "gene3+gene1"})
     splits, score = [], _compare.score_split
 
-    def spy(contest, is_held, is_scored, client):
+    def spy(contest, is_held, is_scored):
         splits.append((contest.problem.labels.targets, is_held, is_scored))
-        return score(contest, is_held, is_scored, client)
+        return score(contest, is_held, is_scored)
 
     monkeypatch.setattr(_compare, "score_split", spy)
     table = tl.cross_validate(counts, **QUICK, sep="+", n_folds=3, simple_baselines=False)
     assert (table.query("method == 'cirrl'")["perturbation"].value_counts() == 1).sum() == 12
     for targets, is_held, is_scored in splits:
         trained = set().union(*(targets[env] for env in np.flatnonzero(~is_held)))
-        assert all(min(targets[env]) not in trained for env in np.flatnonzero(is_scored))
+        assert all(targets[env].isdisjoint(trained) for env in np.flatnonzero(is_scored))
+
+
+def test_effects_are_scored_against_the_controls(comparison, counts):
+    means = counts.obs.groupby("target", observed=True)["fitness"].mean()
+    rows = comparison.query("method == 'control_mean'").set_index("perturbation")
+    np.testing.assert_allclose(rows["observed_effect"], (means - means["non-targeting"])[rows.index])
+    np.testing.assert_allclose(rows["effect"], 0, atol=1e-9)
+    summary = get.summary(comparison)
+    assert summary.loc["control_mean", "effect_mse"] == pytest.approx((rows["observed_effect"] ** 2).mean())
+
+
+def test_no_method_is_under_the_noise_floor(comparison):
+    mse = comparison[comparison["gamma"].isna()].pivot(index="perturbation", columns="method", values="mse")
+    assert (mse.idxmin(axis=1) == "noise_floor").all()
+
+
+def test_guides_count_once_in_the_summary(comparison):
+    guides = pd.concat(comparison.assign(perturbation=comparison["perturbation"] + guide) for guide in "abc")
+    pd.testing.assert_frame_equal(get.summary(guides), get.summary(comparison))
+
+
+def test_a_far_better_baseline_is_called_so():
+    table = pd.DataFrame({"response": "y", "perturbation": "p", "gamma": np.nan, "method": ["cirrl", "ridge"]})
+    assert "Not clearly better: ridge (0.1 times the error)" in get.verdict(table.assign(mse=[1, 0.1]))
+
+
+class Broken(DummyRegressor):
+    def predict(self, x):
+        return np.full(len(x), np.nan)
+
+
+def test_a_baseline_that_fails_stays_in_the_table(counts):
+    table = tl.compare(counts, **QUICK, holdout=["gene1", "gene2"], baselines=Broken(), simple_baselines=False)
+    assert get.summary(table).loc["Broken", "verdict"] == "failed"
+    assert "Failed: Broken" in get.verdict(table)
+
+
+def test_a_comparison_can_keep_its_fit(counts, fitted):
+    tl.compare(counts, env_key="target", response="fitness", holdout=["gene1", "gene2"], key_added="cirrl")
+    assert_same_model(counts, fitted)
 
 
 def test_any_regressor_can_join(counts):

@@ -1,6 +1,9 @@
+import inspect
 import random
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import MISSING, fields
 
 import anndata as ad
 import numpy as np
@@ -12,12 +15,15 @@ from threadpoolctl import threadpool_info
 
 import sc_cirrl
 from sc_cirrl import get, pl, tl
-from sc_cirrl._data import _screening
+from sc_cirrl._data import Selection, _screening
+from sc_cirrl._pipeline._options import Options
+from sc_cirrl._utils._settings import Training
 
 
 def test_the_slots_agree(fitted):
     model = fitted.uns["cirrl"]
-    assert_same_predictions(fitted.obsm["X_cirrl"] @ model["coef"] + model["intercept"], fitted)
+    by_score = fitted.obsm["cirrl_score"][:, 0] * model["score_coef"]
+    assert_same_predictions(fitted.obsm["X_cirrl"] @ model["coef"] + by_score + model["intercept"], fitted)
     errors = get.errors(fitted)
     assert errors.loc[["gene1", "gene2"], "mse"].mean() < 0.7 * fitted.obs["fitness"].var()
 
@@ -100,10 +106,54 @@ def test_too_large_a_gamma_is_refused(logged):
         ("device", "abacus"),
         ("max_cells", 5),
         ("env_weights", "odd"),
+        ("batch_norm", True),
+        ("skip", False),
     ],
 )
 def test_bad_settings_are_named(counts, name, value):
     assert_refused(counts, name, **{name: value})
+
+
+def test_comparisons_have_the_defaults_of_fit():
+    defaults = {name: parameter.default for name, parameter in inspect.signature(tl.fit).parameters.items()}
+    for field in (*fields(Options), *fields(Selection), *fields(Training)):
+        assert field.default is MISSING or field.default == defaults[field.name]
+
+
+def test_without_a_response_cells_are_embedded(counts, fitted):
+    tl.fit(counts, env_key="target", holdout=["gene1", "gene2"])
+    np.testing.assert_array_equal(counts.obsm["X_cirrl"], fitted.obsm["X_cirrl"])
+    new = tl.predict(ad.AnnData(counts.X[:50], var=counts.var), get.model(counts), copy=True)
+    np.testing.assert_allclose(new.obsm["X_cirrl"], counts.obsm["X_cirrl"][:50], atol=1e-4)
+    assert "cirrl_pred" not in counts.obs
+    assert_refused(counts, "without a response", get.errors)
+    assert_refused(counts, "'gamma' would have no effect", tl.fit, env_key="target", gamma=2)
+
+
+def test_torchs_modes_and_defaults_do_not_matter(counts):
+    expected = fit(counts.copy(), objective="paper", n_latent=2)
+    torch.set_default_dtype(torch.float64)
+    torch.set_default_device("meta")
+    try:
+        with torch.inference_mode():
+            fit(counts, objective="paper", n_latent=2)
+        assert (torch.get_default_dtype(), torch.get_default_device().type) == (torch.float64, "meta")
+    finally:
+        torch.set_default_dtype(torch.float32)
+        torch.set_default_device(None)
+    assert_same_model(counts, expected)
+
+
+def test_a_torch_device_is_stored_as_text(counts, tmp_path):
+    fit(counts, device=torch.device("cpu")).write_h5ad(tmp_path / "a.h5ad")
+    assert ad.read_h5ad(tmp_path / "a.h5ad").uns["cirrl"]["params"]["device"] == "cpu"
+
+
+def test_threads_lose_no_model(counts):
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda key: fit(counts, key_added=key), "abcd"))
+    for key in "abcd":
+        np.testing.assert_allclose(get.predictions(counts, key=key), get.predictions(counts, key="a"), atol=1e-4)
 
 
 def test_a_diverging_fit_stops(counts):
@@ -115,7 +165,7 @@ def test_an_interrupted_fit_changes_nothing(fitted, monkeypatch):
         raise KeyboardInterrupt
 
     before = fitted.copy()
-    monkeypatch.setattr("sc_cirrl._pipeline._fitting.gene_loadings", interrupt)
+    monkeypatch.setattr("sc_cirrl._pipeline._fitting.log_performance", interrupt)
     with pytest.raises(KeyboardInterrupt):
         fit(fitted, response="score")
     assert_same_model(fitted, before)
@@ -126,7 +176,8 @@ def test_a_second_fit_replaces_the_first(fitted, counts):
     for adata in (fitted, counts):
         fit(adata, response="score", objective="paper", n_latent=2)
     assert_same_model(fitted, counts)
-    pd.testing.assert_frame_equal(fitted.obs, counts.obs)
+    pd.testing.assert_frame_equal(fitted.obs, counts.obs, check_like=True)
+    assert set(fitted.obsm) == set(counts.obsm)
 
 
 def test_keys_and_copies(counts):
@@ -138,12 +189,12 @@ def test_keys_and_copies(counts):
 
 
 def test_a_sample_trains_the_encoder_and_all_cells_the_head(counts):
-    sizes = fit(counts, max_cells=300).uns["cirrl"]["head"]["sums"][:, 0, 0]
+    sizes = fit(counts, max_cells=300).uns["cirrl"]["regression"]["sums"]["of_latents"][0, :, 0, 0]
     assert sizes.sum() == 1500
 
 
 @pytest.mark.parametrize("suffix", ["h5ad", "zarr"])
-@pytest.mark.parametrize("recipe", ["ensemble", "paper", "recovered"])
+@pytest.mark.parametrize("recipe", ["autoencoder", "paper", "recovered"])
 @pytest.mark.filterwarnings("ignore:.*[Zz]arr.*")
 def test_round_trips(counts, recipe, suffix, tmp_path):
     if recipe == "recovered":
@@ -162,11 +213,6 @@ def test_round_trips(counts, recipe, suffix, tmp_path):
         pd.testing.assert_frame_equal(table(again), table(adata))
     assert get.risk_bound(model, level=0.5) == get.risk_bound(adata, level=0.5)
     assert pl.elbow(again).get_title() == pl.elbow(adata).get_title()
-
-
-def test_a_newer_format_is_refused(fitted):
-    fitted.uns["cirrl"]["format_version"] = 99
-    assert_refused(fitted, "newer sc_cirrl", get.errors)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")

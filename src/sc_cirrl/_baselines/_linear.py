@@ -76,5 +76,5 @@ def control_ridge(task: Task) -> Fitted:
 
 def along_gamma(path: Path, task: Task) -> Fitted:
     own = _tuned(path, task.cells, GAMMAS) if isinstance(task.gamma, str) else path(task.cells, [task.gamma])[:, 0]
-    others = path(task.cells, task.gammas).T if task.gammas else []
+    others = list(path(task.cells, task.gammas).T) if task.gammas else []
     return {gamma: partial(_predict, coefs) for gamma, coefs in zip([None, *task.gammas], [own, *others], strict=True)}

@@ -65,8 +65,9 @@ class Head:
     def require_stable(self) -> None:
         if self.gamma > (limit := self.problem.max_gamma):
             raise ValueError(
-                f"gamma={self.gamma:g} is too large for these latents: the perturbed cells vary less than the controls in "
-                f"some direction, so the loss flattens and then has no minimum. The largest stable value is {limit:g}."
+                f"gamma={self.gamma:g} is too large for these latents: the perturbed cells vary less than the controls "
+                "in some direction, so the loss flattens and then has no minimum. "
+                f"The largest stable value is {limit:g}."
             )
 
     @cached_property

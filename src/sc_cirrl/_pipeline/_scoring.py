@@ -53,7 +53,8 @@ def _predict_chunk(predictors: dict[Entrant, Predict], chunk: Chunk) -> np.ndarr
 def _baseline_predictions(
     methods: dict[str, Method], contest: Contest, data: Prepared, rows: np.ndarray
 ) -> Iterator[tuple[Entrant, np.ndarray]]:
-    options, predictors = contest.options, {}
+    options = contest.options
+    predictors: dict[Entrant, Predict] = {}
     cells = without_own(data.sample, own_environments(contest.problem, data, options))
     for r, y in enumerate(cells.y.T if methods else ()):
         task = Task(

@@ -71,7 +71,7 @@ def _blend_sample(env: np.ndarray, rng: np.random.Generator) -> np.ndarray:
 def fit_predictor(
     cells: Cells, latents: np.ndarray, is_allowed: np.ndarray, training: Training, rng: np.random.Generator
 ) -> tuple[Predictor, pd.DataFrame]:
-    """Train on the cells that have a response, each model with its row of `is_allowed` genes. Also return the history."""
+    """Train on the cells that have a response, each model on its `is_allowed` genes. Also return the history."""
     if not (has_response := ~np.isnan(cells.y).all(1)).all():
         cells, latents = cells[has_response], latents[has_response]
     is_visible = [*(cells.visible_to(fold) for fold in range(cells.folds.n_folds)), np.ones(len(latents), bool)]

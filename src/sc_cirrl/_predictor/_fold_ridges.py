@@ -15,7 +15,7 @@ def _sharing_cells(is_known: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarra
     """Group the responses that are measured in nearly the same cells. Yield each group, and a mask of its cells."""
     n_known, left = is_known.sum(0), np.arange(is_known.shape[1])
     while len(left):
-        cells = is_known[:, left].any(1)
+        cells = np.asarray(is_known[:, left].any(1))
         if n_known[left].max() < _NEARLY_ALL * cells.sum():
             cells = is_known[:, left[n_known[left].argmax()]]
         joins = is_known[cells][:, left].sum(0) >= _NEARLY_ALL * np.maximum(cells.sum(), n_known[left])
@@ -66,6 +66,6 @@ def fold_ridges(x: np.ndarray, y: np.ndarray, weights: np.ndarray, is_allowed: n
     coef, z, dof = np.zeros((3, len(weights), x.shape[1], y.shape[1]), np.float32)
     for responses, cells in _sharing_cells(~np.isnan(y)):
         for model, ridges in enumerate(_fit_models(x, y[:, responses], weights * cells, is_allowed)):
-            place = (model, *np.ix_(is_allowed[model], responses))
-            coef[place], z[place], dof[place] = ridges.coef, ridges.z, ridges.dof
+            place = np.ix_(is_allowed[model], responses)
+            coef[model][place], z[model][place], dof[model][place] = ridges.coef, ridges.z, ridges.dof
     return Ridges(coef, z, dof)

@@ -25,7 +25,7 @@ class Standardiser:
 
     @classmethod
     def of_genes(cls, x: np.ndarray, weights: np.ndarray) -> "Standardiser":
-        """Halfway to unit variance, so that rarely detected genes are not blown up; but no gene is lost to its units."""
+        """Halfway to unit variance, so that rare genes are not blown up; but no gene is lost to its units."""
         shares = (weights / weights.sum()).astype(np.float32)
         from_first = x - x[0]  # exactly zero for a constant gene
         offset = shares @ from_first

@@ -31,7 +31,7 @@ def column_scale(variance: np.ndarray) -> np.ndarray:
 
 
 def linear_approximation(x: np.ndarray, outputs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The least-squares change in each output for one standard deviation of each column of `x`; and those deviations."""
+    """The least-squares change in each output for one standard deviation of each column; and those deviations."""
     x = x - x.mean(0, dtype=float).astype(np.float32)
     covariance = weighted_gram(x, np.full(len(x), 1 / len(x)))
     scale = column_scale(np.diag(covariance))

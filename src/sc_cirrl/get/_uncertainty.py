@@ -109,9 +109,9 @@ def shifts(adata: AnnData, *, response: Responses = None, key: str | None = None
 
     Returns
     -------
-    A row per perturbation: `n_cells`, `split` and `covering_gamma`, the least γ whose set of shifts holds its latents and
-    score. 0 looks like the controls, and 1 like the training cells on average. A perturbation that acts on the response
-    directly can have a small value and a large error.
+    A row per perturbation: `n_cells`, `split` and `covering_gamma`, the least γ whose set of shifts holds its latents
+    and score. 0 looks like the controls, and 1 like the training cells on average. A perturbation that acts on the
+    response directly can have a small value and a large error.
 
     Examples
     --------

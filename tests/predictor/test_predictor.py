@@ -1,0 +1,112 @@
+from dataclasses import replace
+
+import anndata as ad
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from helpers import cells_of
+from sklearn.linear_model import BayesianRidge
+
+from sc_cirrl import get, tl
+from sc_cirrl._predictor._fold_ridges import fold_ridges
+from sc_cirrl._predictor._networks import Examples, backpropagate
+from sc_cirrl._predictor._ridge import Design, conjugate_gradients
+from sc_cirrl._utils._descent import adamw
+from sc_cirrl._utils._network import forward, new_layers
+from sc_cirrl._utils._settings import Training
+
+
+@pytest.mark.parametrize("n_responses", [1, 3])
+def test_the_written_gradients_are_torchs(n_responses):
+    rng = np.random.default_rng(0)
+    layers = new_layers(2, [5, 7, 4, n_responses], rng) | {"gain": np.zeros((2, 1, n_responses))}
+    layers = {name: rng.normal(size=array.shape) for name, array in layers.items()}
+    batch = Examples(rng.normal(size=(2, 30, 5)), *rng.normal(size=(2, 2, 30, n_responses)))
+    batch.y[:, :4, 0] = np.nan
+    gradients = {name: np.empty_like(array) for name, array in layers.items()}
+    backpropagate(layers, batch, 0.3, gradients)
+
+    leaves = {name: torch.tensor(array, requires_grad=True) for name, array in layers.items()}
+    inputs, from_others, y = map(torch.tensor, (batch.inputs, batch.from_others, batch.y))
+    errors = (forward(leaves, inputs) + from_others * leaves["gain"] - y)[~y.isnan()]
+    norms = torch.cat([leaves["weight0"], leaves["skip"]], 2).norm(dim=2)
+    (errors.square().sum() / 30 + 0.3 * norms.sum()).backward()
+    for name, leaf in leaves.items():
+        np.testing.assert_allclose(gradients[name], leaf.grad, rtol=1e-6, atol=1e-8)
+
+
+def test_the_descent_is_torchs_adamw():
+    ours, theirs = np.array([3.0, -1.0]), torch.tensor([3.0, -1.0], dtype=torch.float64, requires_grad=True)
+    settings = {"n_steps": 40, "learning_rate": 0.05, "weight_decay": 0.1, "training": Training(schedule="constant")}
+    adamw(ours, lambda: (4 * ours**3, {"loss": ours[:1] ** 4}), **settings)
+    optimiser = torch.optim.AdamW([theirs], 0.05, weight_decay=0.1)
+    for _ in range(40):
+        optimiser.zero_grad()
+        (theirs**4).sum().backward()
+        optimiser.step()
+    np.testing.assert_allclose(ours, theirs.detach(), atol=1e-5)
+
+
+def test_conjugate_gradients_solve_each_column():
+    rng = np.random.default_rng(0)
+    gram, penalty, cross = np.cov(rng.normal(size=(8, 50))), rng.random((8, 3)), rng.normal(size=(8, 3))
+    expected = [np.linalg.solve(gram + np.diag(own), column) for own, column in zip(penalty.T, cross.T, strict=True)]
+    np.testing.assert_allclose(conjugate_gradients(gram, penalty, cross, 0 * cross).T, expected, atol=1e-8)
+
+
+def test_a_penalty_for_each_gene_beats_one_for_all_on_a_sparse_truth():
+    rng = np.random.default_rng(0)
+    x, truth = rng.normal(size=(600, 200)), (np.arange(200) < 4) * 0.5
+    y = x @ truth + rng.normal(size=600)
+    ours = Design(x.T @ x / 600, 600).fit(x.T @ y[:, None] / 600, np.array([y @ y / 600])).coef[:, 0]
+    assert ((ours - truth) ** 2).sum() < 0.5 * ((BayesianRidge().fit(x, y).coef_ - truth) ** 2).sum()
+
+
+@pytest.mark.parametrize("missing", [0.1, 0.7])
+def test_ridges_are_not_shrunk_by_missing_values(missing):
+    rng = np.random.default_rng(0)
+    x, truth = rng.normal(size=(4000, 5)).astype(np.float32), rng.normal(size=(5, 3))
+    y = (x @ truth + 0.1 * rng.normal(size=(4000, 3))).astype(np.float32)
+    y[:, 1:][rng.random((4000, 2)) < missing] = np.nan
+    coef = fold_ridges(x, y, np.ones((1, 4000), np.float32), np.ones((1, 5), bool)).coef[0]
+    np.testing.assert_allclose(coef, truth, atol=0.04)
+
+
+def test_a_folds_ridge_is_blind_to_its_cells_and_to_genes_not_allowed():
+    rng = np.random.default_rng(0)
+    cells = cells_of(*rng.normal(size=(2, 400, 3)).astype(np.float32), np.arange(400) % 4)
+    changed = replace(cells, y=np.where(cells.fold[:, None] == 0, 9, cells.y))
+    weights, is_allowed = np.float32([cells.visible_to(0), np.ones(400)]), np.array([[1, 0, 1], [1, 1, 1]], bool)
+    before, after = (fold_ridges(cells.x, part.y, weights, is_allowed).coef for part in (cells, changed))
+    np.testing.assert_array_equal(before[0], after[0])
+    assert not before[0, 1].any()
+    assert not np.allclose(before[1], after[1])
+
+
+def test_it_learns_what_ridge_cannot(logged):
+    logged.obs["bent"] = 3 * np.abs(logged.X[:, 5] - np.median(logged.X[:, 5])) + 0.1 * logged.obs["fitness"]
+    table = tl.cross_validate(logged, env_key="target", response="bent", n_folds=2, mask_var=logged.var_names[3:20])
+    mse = get.summary(table)["mean_mse"]
+    assert mse["cirrl"] < 0.5 * mse["ridge"]
+
+
+def test_far_from_the_training_cells_it_extrapolates_like_ridge(logged):
+    rng = np.random.default_rng(0)
+    logged.X = rng.normal(size=logged.shape)
+    logged.X[(logged.obs["target"] == "gene0").to_numpy(), :5] += 25
+    logged.obs["line"] = logged.X[:, :5].sum(1) + rng.normal(size=logged.n_obs)
+    tl.fit(logged, env_key="target", response="line", holdout="gene0")
+    assert abs(get.errors(logged).loc["gene0", "bias"]) < 0.06 * 125
+
+
+@pytest.mark.parametrize("curve", [0, 0.3])
+def test_stage_2_is_kept_only_for_a_response_that_the_latents_do_not_explain(curve):
+    rng, env = np.random.default_rng(1), np.arange(2400) % 8
+    z = 0.5 * rng.normal(size=(2400, 2)) + 1.5 * rng.normal(size=(8, 2))[env]
+    y = z[:, 0] + curve * z[:, 1] ** 2 + 0.2 * rng.normal(size=2400)
+    x = z @ rng.normal(size=(2, 20)) + 0.01 * rng.normal(size=(2400, 20))
+    adata = ad.AnnData(x, obs=pd.DataFrame({"env": env, "y": y}).rename(index=str))
+    tl.fit(adata, env_key="env", response="y", control=0, mask_obs=np.arange(2400) < 1600)
+    assert get.responses(adata).loc["y", "uses_score"] == bool(curve)
+    assert ((adata.obs["cirrl_pred"] - y)[1600:] ** 2).mean() < 2 * 0.2**2
