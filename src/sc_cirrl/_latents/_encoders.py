@@ -20,12 +20,14 @@ class LinearEncoder:
 
     #: (genes, latents).
     weight: np.ndarray
-    #: (summaries, latents).
+    #: (depths, latents), for the log depth, or for nothing if the cells have none.
     depth_weight: np.ndarray
+    #: (2, depths): the log depth is held between these.
+    depth_limits: np.ndarray
     bias: np.ndarray
 
     def __call__(self, x: np.ndarray, depth: np.ndarray) -> np.ndarray:
-        return x @ self.weight + depth @ self.depth_weight + self.bias
+        return x @ self.weight + np.clip(depth[:, :1], *self.depth_limits) @ self.depth_weight + self.bias
 
 
 @dataclass(frozen=True)

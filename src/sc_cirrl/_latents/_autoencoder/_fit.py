@@ -1,54 +1,51 @@
-"""Linear programs, refined by equation 4."""
+"""The default recipe's steps: take out depth, find programs, choose how many, and train them by equation 4."""
 
 import numpy as np
 import pandas as pd
-import torch
 
+from sc_cirrl._latents._autoencoder._depth import DepthTrend
+from sc_cirrl._latents._autoencoder._programs import Programs
+from sc_cirrl._latents._autoencoder._shifts import Axes, Shifts
+from sc_cirrl._latents._autoencoder._training import train
 from sc_cirrl._latents._encoders import LinearEncoder
-from sc_cirrl._latents._energy import energy_score
-from sc_cirrl._latents._representation import Representation
+from sc_cirrl._latents._representation import MAX_LATENTS, Representation
 from sc_cirrl._utils._cells import Cells
-from sc_cirrl._utils._groups import group_means
-from sc_cirrl._utils._linear import principal_axes
 from sc_cirrl._utils._settings import Training
-from sc_cirrl._utils._training import Losses, Weights, choose_device, descend, tensor
+
+#: α weighs the perturbations against the cells in the start as it does in equation 4. At 0 the start is PCA.
+_EMPHASIS_PER_ALPHA = 400
+#: The encoder draws on, and the decoder has to give back, this many programs more than there are latents.
+_SPARE_PROGRAMS = 16
+_MIN_AUTO_LATENTS = 2
+
+
+def _size(programs: Programs, n_latent: int | None) -> int:
+    """The size asked for, or the least that leaves out no signal."""
+    available = len(programs.signal)
+    if n_latent is None:
+        supported = 1 + np.count_nonzero(programs.signal_left_out)
+        return int(min(max(supported, _MIN_AUTO_LATENTS), MAX_LATENTS, available))
+    if n_latent > available:
+        raise ValueError(
+            f"n_latent={n_latent} is more than the {available} directions in which the cells vary. Lower it."
+        )
+    return n_latent
 
 
 def fit_autoencoder(cells: Cells, n_latent: int | None, training: Training, rng: np.random.Generator) -> Representation:
-    (n, d), sizes = cells.x.shape, np.bincount(cells.env, minlength=cells.n_envs)
-    mean, depth = cells.x.mean(0), cells.depth[:, :1] if d >= 30 else cells.depth[:, :0]
-    within = depth - group_means(depth, cells.env, cells.n_envs)[cells.env]
-    slope = np.linalg.pinv(within.T @ within) @ (within.T @ (cells.x - mean))
-    x = cells.x - mean - (depth - depth.mean(0)) @ slope
-    covariance, shifts = x.T @ x / n, group_means(x, cells.env, cells.n_envs)
-    values, axes = principal_axes(covariance + 10 * ((shifts.T * sizes) @ shifts - len(sizes) * covariance) / n, 48)
-    k = n_latent or min(d, 10)
-    u = x @ axes.astype(np.float32)
-    spread = u.std(0) + 1e-6
-    device = choose_device(training.device, 0)
-    generator = torch.Generator(device).manual_seed(int(rng.integers(2**62)))
-    start = {
-        "encoder": np.eye(len(values), k)[None],
-        "decoder": np.eye(k, len(values))[None] * spread,
-        "noise": spread[None, None] * (np.arange(len(values)) >= k),
-        "prior_mean": group_means(u / spread, cells.env, cells.n_envs)[None, :, :k],
-    }
-    data, scale, env = tensor(u, device), tensor(spread, device), torch.as_tensor(cells.env, device=device)
+    """Learn latents that describe the cells and tell the perturbations apart. They never see the response."""
+    trend = DepthTrend.fit(cells)
+    x = trend.residuals(cells)
+    shifts = Shifts.of(x, cells.env, cells.n_envs, Axes.of(x, rng))
+    programs = Programs.of(shifts, _EMPHASIS_PER_ALPHA * training.alpha, MAX_LATENTS + _SPARE_PROGRAMS)
+    size = _size(programs, n_latent)
 
-    def losses(weights: Weights) -> Losses:
-        rows = torch.randint(n, (256,), generator=generator, device=device)
-        z = data[rows] / scale @ weights["encoder"]
-        z = z / (z.std(1, keepdim=True) + 1e-6)
-        noise = torch.randn(512, len(values), generator=generator, device=device)
-        dpa = energy_score(data[rows], (z @ weights["decoder"]).repeat(1, 2, 1) + weights["noise"] * noise)
-        prior = energy_score(z, weights["prior_mean"][:, env[rows].repeat(2)] + noise[:, :k])
-        return {"loss": dpa + training.alpha * prior, "dpa": dpa, "prior": prior}
+    basis = programs.weight[:, : size + _SPARE_PROGRAMS].astype(np.float32)
+    mixing, history = train(x @ basis, cells, shifts.is_evident, size, training, rng)
+    # Distances between cells should heed a latent by its importance, as they do a principal component by its variance.
+    weight = basis @ mixing * np.sqrt(programs.importance[:size], dtype=np.float32)
 
-    light = Training()
-    descent = descend(start, losses, n_steps=60, learning_rate=0.001, training=light, device=device)
-    weight = (axes / spread @ descent.weights["encoder"][0] * spread[:k]).astype(np.float32)
-    depth_weight = np.zeros((cells.depth.shape[1], k), np.float32)
-    depth_weight[: len(slope)] = -slope @ weight
-    encoder = LinearEncoder(weight, depth_weight, -mean @ weight - cells.depth.mean(0) @ depth_weight)
-    elbow = pd.DataFrame({"n_latent": np.arange(len(values)) + 1, "loss": values})
-    return Representation("autoencoder", encoder, descent.history(), elbow)
+    encoder = LinearEncoder(weight, -trend.slope @ weight, trend.limits, -trend.intercept @ weight)
+    left_out = programs.signal_left_out[:MAX_LATENTS]
+    elbow = pd.DataFrame({"n_latent": np.arange(len(left_out)) + 1, "loss": left_out})
+    return Representation("autoencoder", encoder, history, elbow)
