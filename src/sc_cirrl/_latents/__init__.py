@@ -1,7 +1,8 @@
 """Stage 1: a representation of the cells."""
 
+from sc_cirrl._latents._distances import Contrast, Gaussians
 from sc_cirrl._latents._encoders import ENCODERS, Encoder
 from sc_cirrl._latents._learn import learn_latents
 from sc_cirrl._latents._representation import MAX_LATENTS, Representation
 
-__all__ = ["ENCODERS", "MAX_LATENTS", "Encoder", "Representation", "learn_latents"]
+__all__ = ["ENCODERS", "MAX_LATENTS", "Contrast", "Encoder", "Gaussians", "Representation", "learn_latents"]

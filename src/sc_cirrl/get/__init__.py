@@ -4,6 +4,7 @@ from sc_cirrl.get._errors import errors
 from sc_cirrl.get._gamma_path import gamma_path
 from sc_cirrl.get._gene_effects import gene_effects
 from sc_cirrl.get._model import model
+from sc_cirrl.get._perturbations import perturbations
 from sc_cirrl.get._responses import predictions, responses, settings
 from sc_cirrl.get._summary import summary, verdict
 from sc_cirrl.get._uncertainty import intervals, risk_bound, shifts
@@ -14,6 +15,7 @@ __all__ = [
     "gene_effects",
     "intervals",
     "model",
+    "perturbations",
     "predictions",
     "responses",
     "risk_bound",

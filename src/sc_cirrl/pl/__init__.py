@@ -5,6 +5,7 @@ from sc_cirrl.pl._gamma_path import gamma_path
 from sc_cirrl.pl._gene_effects import gene_effects, gene_paths
 from sc_cirrl.pl._latents import latents
 from sc_cirrl.pl._ood_mse import ood_mse
+from sc_cirrl.pl._perturbations import perturbations
 from sc_cirrl.pl._training import elbow, history
 
 __all__ = [
@@ -16,5 +17,6 @@ __all__ = [
     "history",
     "latents",
     "ood_mse",
+    "perturbations",
     "rank_perturbations",
 ]

@@ -7,10 +7,9 @@ import numpy as np
 from anndata import AnnData
 
 from sc_cirrl import get
-from sc_cirrl._data._labels import spell_all
-from sc_cirrl._store._slots import read_result
-from sc_cirrl._utils._messages import listing
+from sc_cirrl._store import Result, read_result
 from sc_cirrl.pl._canvas import GREY, PALETTE, Canvas, documented, short
+from sc_cirrl.pl._perturbations import named_groups
 
 if TYPE_CHECKING:
     from collections.abc import Sequence
@@ -18,7 +17,29 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-_CELLS_EACH = 300
+_CELLS_EACH, _N_FURTHEST = 300, 7
+
+
+def _points(result: Result, components: tuple[int, int]) -> tuple[np.ndarray, list[str]]:
+    """Two coordinates for each cell, and their names."""
+    n_cells, n_latent = result.latents.shape
+    if n_latent == 1:
+        for response, observed in zip(result.model.responses, result.observed.T, strict=True):
+            if not np.isnan(observed).all():
+                return np.column_stack([result.latents, observed]), ["latent 1", short(response)]
+        return np.column_stack([result.latents, np.arange(n_cells)]), ["latent 1", "cell number"]
+    if len(components) != 2 or not all(1 <= component <= n_latent for component in components):
+        raise ValueError(f"`components` must be two numbers from 1 to {n_latent}, not {components!r}.")
+    return result.latents[:, np.subtract(components, 1)], [f"latent {component}" for component in components]
+
+
+def _ellipse(points: np.ndarray) -> np.ndarray:
+    """The outline that holds 90% of the points' Gaussian."""
+    if len(points) < 3:
+        return np.empty((0, 2))
+    angles, (values, vectors) = np.linspace(0, 2 * np.pi, 100), np.linalg.eigh(np.cov(points.T))
+    circle = np.sqrt(-2 * np.log(0.1)) * np.column_stack([np.cos(angles), np.sin(angles)])
+    return points.mean(0) + circle * np.sqrt(np.maximum(values, 0)) @ vectors.T
 
 
 @documented
@@ -34,7 +55,7 @@ def latents(
 ) -> Axes | Figure:
     """Two latents by environment, each with the 90% ellipse of its fitted Gaussian.
 
-    A model with one latent shows it against the response.
+    A model with one latent shows it against a response, if one is measured.
 
     Parameters
     ----------
@@ -43,45 +64,22 @@ def latents(
     components
         The latents to draw, counted from 1.
     groups
-        The perturbations to draw. By default, the controls and the seven most shifted.
+        The perturbations to draw. By default, the controls and the seven furthest from them.
     key
         The model, if there are several.
     {common}
     """
-    result, shifts = read_result(adata, key), get.shifts(adata, key=key)
-    n_latent = result.latents.shape[1]
-    if n_latent == 1:
-        points, names = np.column_stack([result.latents, result.observed]), ["latent 1", short(result.model.response)]
-    elif len(components) != 2 or not all(1 <= component <= n_latent for component in components):
-        raise ValueError(f"`components` must be two numbers from 1 to {n_latent}, not {components!r}.")
-    else:
-        points, names = (
-            result.latents[:, np.subtract(components, 1)],
-            [f"latent {component}" for component in components],
-        )
-    is_control = shifts["split"] == "control"
-    labels = spell_all(groups) or [
-        *shifts.index[is_control],
-        *shifts.loc[~is_control, "covering_gamma"].nlargest(7).index,
-    ]
-    if missing := set(labels).difference(shifts.index):
-        raise KeyError(f"`groups` names perturbations that these cells do not have: {listing(sorted(missing))}.")
+    result, table = read_result(adata, key), get.perturbations(adata, key=key)
+    points, (x_name, y_name) = _points(result, components)
+    split, is_control = table.obs["split"], table.obs["split"] == "control"
+    furthest = table.obs[~is_control].sort_values("distance", ascending=False).index[:_N_FURTHEST]
+    labels = named_groups(table, groups) or [*split.index[is_control], *furthest]
 
     canvas, colours, handles = Canvas.open(ax, show, return_fig, (7, 4.6)), cycle(PALETTE), []
-    angles = np.linspace(0, 2 * np.pi, 100)
-    circle = np.sqrt(-2 * np.log(0.1)) * np.column_stack([np.cos(angles), np.sin(angles)])
     for label in labels:
         cells = points[(result.env == label) & np.isfinite(points).all(1)]
-        colour = GREY if is_control[label] else next(colours)
+        colour, style = GREY if is_control[label] else next(colours), "--" if split[label] == "holdout" else "-"
         canvas.ax.plot(*cells[:: 1 + len(cells) // _CELLS_EACH].T, ".", color=colour, alpha=0.35, markersize=3)
-        outline = np.empty((0, 2))
-        if len(cells) > 2:
-            values, vectors = np.linalg.eigh(np.cov(cells.T))
-            outline = cells.mean(0) + circle * np.sqrt(np.maximum(values, 0)) @ vectors.T
-        handles += canvas.ax.plot(
-            *outline.T, color=colour, zorder=3, linestyle="--" if shifts.loc[label, "split"] == "holdout" else "-"
-        )
-    canvas.legend(
-        handles, [short(label) + " (held out)" * (shifts.loc[label, "split"] == "holdout") for label in labels]
-    )
-    return canvas.close("Latents by perturbation, with 90% Gaussian ellipses", xlabel=names[0], ylabel=names[1])
+        handles += canvas.ax.plot(*_ellipse(cells).T, color=colour, zorder=3, linestyle=style)
+    canvas.legend(handles, [short(label) + " (held out)" * (split[label] == "holdout") for label in labels])
+    return canvas.close("Latents by perturbation, with 90% Gaussian ellipses", xlabel=x_name, ylabel=y_name)

@@ -3,9 +3,10 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 import numpy as np
+import pandas as pd
 from anndata import AnnData
 
-from sc_cirrl._store._slots import read_model
+from sc_cirrl._store import Model, read_model
 from sc_cirrl.pl._canvas import BLUE, PALETTE, RED, Canvas, documented
 
 if TYPE_CHECKING:
@@ -13,11 +14,25 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _ELBOW_LOSSES = {
+    "autoencoder": "share of the signal left out",
     "paper": "L_DPA + α L_G",
     "recovered": "largest unexplained share of variance",
     "ensemble": "MSE on left-out perturbations",
 }
-_HISTORY_NAMES = {"loss": "training loss", "dpa": "L_DPA", "prior": "L_G", "response": "response MSE / variance"}
+_HISTORY_NAMES = {
+    "loss": "loss of the latents",
+    "dpa": "L_DPA",
+    "prior": "L_G",
+    "reconstruction": "decoder's error",
+    "non_gaussianity": "non-Gaussianity",
+    "response": "response MSE / variance",
+}
+
+
+def _curves(model: Model) -> dict[str, pd.Series]:
+    """Each loss that was followed through training. Format 1 also has a `dpa` that was only taken at the end."""
+    tables = [table.set_index("step") for table in (model.history, model.predictor_history) if table is not None]
+    return {_HISTORY_NAMES[name]: table[name] for table in tables for name in table if table[name].notna().all()}
 
 
 @documented
@@ -40,10 +55,10 @@ def elbow(
     {common}
     """
     model, canvas = read_model(adata, key), Canvas.open(ax, show, return_fig, (5.5, 3.6))
-    losses, chosen = model.elbow.set_index("n_latent")["loss"], len(model.coef)
+    losses, chosen = model.elbow.set_index("n_latent")["loss"], model.n_latent
     canvas.ax.plot(losses.index, losses, "o-", color=BLUE)
     canvas.ax.plot(chosen, losses[chosen], "o", color=RED, markerfacecolor="none", markersize=13, markeredgewidth=1.5)
-    canvas.ax.set_xticks(losses.index)
+    canvas.ax.locator_params(axis="x", integer=True, min_n_ticks=1)
     canvas.ax.margins(0.08)
     # Do not magnify differences that mean nothing.
     if np.isfinite(losses).all() and np.ptp(losses) < 0.02 * losses.min():
@@ -64,7 +79,7 @@ def history(
     show: bool | None = None,
     return_fig: bool = False,
 ) -> Axes | Figure:
-    """Learning curves: each loss that was minimised, by training step.
+    """Learning curves: each loss of the latents and of the predictor, over its first value, by training step.
 
     Parameters
     ----------
@@ -75,11 +90,14 @@ def history(
     {common}
     """
     model, canvas = read_model(adata, key), Canvas.open(ax, show, return_fig, (7, 3.6))
-    curves = model.history.set_index("step").drop(columns=[] if model.recipe == "paper" else "dpa")
-    names = _HISTORY_NAMES | ({"loss": "non-Gaussianity\n(1 is Gaussian)"} if model.recipe == "recovered" else {})
-    for name, colour in zip(curves, PALETTE, strict=False):
-        canvas.ax.plot(
-            curves.index, curves[name], color=colour, marker="o" if len(curves) < 5 else None, label=names[name]
-        )
+    curves = _curves(model)
+    for (name, curve), colour in zip(curves.items(), PALETTE, strict=False):
+        label = f"{name}\n{curve.iloc[0]:.3g} → {curve.iloc[-1]:.3g}"
+        canvas.ax.plot(curve.index, curve / curve.iloc[0], color=colour, marker=".", markersize=4, label=label)
     canvas.own_legend()
-    return canvas.close(f"Training ({model.recipe} recipe)", xlabel="step", ylabel="loss")
+    # The two stages may differ a hundredfold in their number of steps.
+    if model.predictor_history is not None:
+        canvas.ax.set_xscale("symlog", linthresh=10)
+        canvas.ax.xaxis.set_major_formatter("{x:g}")
+        canvas.ax.set_xlim(left=0)
+    return canvas.close(f"Training ({model.recipe} recipe)", xlabel="step", ylabel="loss over its first value")
