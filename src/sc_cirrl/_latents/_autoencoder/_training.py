@@ -16,7 +16,7 @@ from sc_cirrl._utils._training import Losses, Weights, choose_device, descend, t
 _N_STEPS, _BATCH_SIZE, _LEARNING_RATE = 40, 512, 0.01
 _STEPS_PER_RECORD = 4
 #: L_G is taken with uncorrelated latents of this standard deviation, so that shrinking or copying them cannot lower it.
-_LATENT_SCALE = 60
+_LATENT_SCALE = 30
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,7 @@ class _Objective:
     scores: torch.Tensor
     covariance: torch.Tensor
     env: torch.Tensor
+    env_means: torch.Tensor
     #: Marks the environments whose Gaussians may pull on the encoder.
     is_evident: torch.Tensor
     alpha: float
@@ -45,27 +46,28 @@ class _Objective:
 
     def __call__(self, weights: Weights, batch: _Batch) -> Losses:
         scores, env = self.scores[batch.rows], self.env[batch.rows]
-        z = scores @ self.whitened(weights["encoder"])
+        encoder = self.whitened(weights["encoder"])
+        z = scores @ encoder
         decoded = torch.addcmul(z @ weights["decoder"], weights["decoder_noise"], batch.noise)
         dpa = energy_score(scores, decoded.flatten(0, 1)[None])
 
-        mean, log_sd = weights["prior"].index_select(0, env).unbind(1)
-        drawn = torch.addcmul(mean, log_sd.exp(), batch.noise[..., : z.shape[1]])
-        z = torch.where(self.is_evident[env, None], z, z.detach())
-        prior = _LATENT_SCALE * energy_score(z, drawn.flatten(0, 1)[None])
+        # A Gaussian's mean follows its cells' as the encoder moves, so only the deviations from it are scored.
+        deviations = z - self.env_means[env] @ encoder
+        deviations = torch.where(self.is_evident[env, None], deviations, deviations.detach())
+        drawn = weights["prior_log_sd"].index_select(0, env).exp() * batch.noise[..., : z.shape[1]]
+        prior = _LATENT_SCALE * energy_score(deviations, drawn.flatten(0, 1)[None])
         return {"loss": dpa + self.alpha * prior, "dpa": dpa, "prior": prior}
 
 
-def _start(scores: np.ndarray, covariance: np.ndarray, cells: Cells, size: int) -> dict[str, np.ndarray]:
-    """The first programs as latents, their least-squares decoder, and unit Gaussians at the environments' means."""
+def _start(covariance: np.ndarray, n_envs: int, size: int) -> dict[str, np.ndarray]:
+    """The first programs as latents, their least-squares decoder, and Gaussians of unit variance."""
     encoder = np.eye(len(covariance), size) @ np.linalg.inv(np.linalg.cholesky(covariance[:size, :size])).T
     decoder = encoder.T @ covariance
-    means = group_means(scores, cells.env, cells.n_envs) @ encoder
     return {
         "encoder": encoder,
         "decoder": decoder,
         "decoder_noise": np.sqrt(np.maximum(np.diag(covariance) - (decoder**2).sum(0), 1e-6)),
-        "prior": np.stack([means, np.zeros_like(means)], axis=1),
+        "prior_log_sd": np.zeros((n_envs, size)),
     }
 
 
@@ -85,6 +87,7 @@ def train(
         tensor(scores, device),
         tensor(covariance, device),
         torch.tensor(cells.env, dtype=torch.long, device=device),
+        tensor(group_means(scores, cells.env, cells.n_envs), device),
         torch.tensor(is_evident, device=device),
         training.alpha,
     )
@@ -107,7 +110,7 @@ def train(
         return objective(weights, batch(rows[step]))
 
     descent = descend(
-        _start(scores, covariance, cells, n_latent),
+        _start(covariance, cells.n_envs, n_latent),
         losses,
         n_steps=_N_STEPS,
         learning_rate=_LEARNING_RATE,
