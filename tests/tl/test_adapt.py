@@ -43,7 +43,7 @@ def test_each_perturbation_is_corrected_from_its_own_cells(new, fitted):
 def test_refusals(new, fitted):
     arguments = {"reference": fitted, "env_key": "target"}
     assert_refused(adapted(new, fitted), "were adapted", tl.set_gamma, gamma=0)
-    assert_refused(new, "one boolean for each", tl.adapt, labelled=[0, 1], **arguments)
+    assert_refused(new, "for 214 cells", tl.adapt, labelled=[0, 1], **arguments)
     assert_refused(new, "not a column", tl.adapt, reference=fitted, env_key="nope")
     del new.obs["fitness"]
     assert_refused(new, "20 cells are marked as labelled", tl.adapt, labelled="known", **arguments)

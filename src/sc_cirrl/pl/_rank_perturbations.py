@@ -2,12 +2,12 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-import numpy as np
 from anndata import AnnData
 
 from sc_cirrl import tl
-from sc_cirrl._store._slots import read_model
-from sc_cirrl.pl._canvas import GREY, INK, RED, Canvas, documented, short
+from sc_cirrl._store import read_model
+from sc_cirrl.pl._canvas import Canvas, documented, short
+from sc_cirrl.pl._intervals import draw_intervals, intervals_size
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 def rank_perturbations(
     adata: AnnData,
     *,
+    response: str | None = None,
     n_perturbations: int = 25,
     fdr: float = 0.05,
     key: str | None = None,
@@ -27,10 +28,14 @@ def rank_perturbations(
 ) -> Axes | Figure:
     """The perturbations whose response most clearly departs from what the cells' state predicts.
 
+    It shows residuals, not effects on the response: :func:`~sc_cirrl.pl.effects` shows those.
+
     Parameters
     ----------
     adata
         As in :func:`sc_cirrl.tl.rank_perturbations`.
+    response
+        The response, if there are several.
     n_perturbations
         How many to show.
     fdr
@@ -39,19 +44,13 @@ def rank_perturbations(
         The model, if there are several.
     {common}
     """
-    ranking = tl.rank_perturbations(adata, key=key)
+    model = read_model(adata, key)
+    response = model.responses[model.position(response)]
+    ranking = tl.rank_perturbations(adata, response=response, key=key)
     top = ranking.head(n_perturbations).sort_values("effect", ascending=False)
-    canvas = Canvas.open(ax, show, return_fig, (7, 1.5 + 0.2 * len(top)))
-    rows, is_found = np.arange(len(top)), (top["padj"] < fdr).to_numpy()
-    for shown, colour, name in ((is_found, RED, f"adjusted p < {fdr:g}"), (~is_found, GREY, "not significant")):
-        if shown.any():
-            canvas.ax.hlines(rows[shown], top["effect_low"][shown], top["effect_high"][shown], color=colour)
-            canvas.ax.plot(top["effect"][shown], rows[shown], "o", color=colour, markersize=4, label=name)
-    canvas.ax.set_yticks(
-        rows, [short(label) + " (own gene)" * own for label, own in top["targets_response"].items()], fontsize="small"
-    )
-    canvas.ax.axvline(0, color=INK, linewidth=0.8)
+    canvas = Canvas.open(ax, show, return_fig, intervals_size(len(top)))
+    draw_intervals(canvas, top, fdr)
     canvas.own_legend()
-    response, n_found = read_model(adata, key).response, (ranking["padj"] < fdr).sum()
+    n_found = (ranking["padj"] < fdr).sum()
     title = f"Unexplained change in {short(response)}: {n_found:,} of {len(ranking):,} perturbations"
-    return canvas.close(title, xlabel="observed − predicted, less the controls', with 95% interval")
+    return canvas.close(title, xlabel="residual (observed − predicted effect), with 95% interval")

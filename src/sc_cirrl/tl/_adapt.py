@@ -1,41 +1,13 @@
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import pandas as pd
 from anndata import AnnData
 from numpy.typing import ArrayLike
 
-from sc_cirrl._data._screen import Screen, copy_of
-from sc_cirrl._effects._adaptation import Adapter
+from sc_cirrl._data import cell_mask, copy_of
+from sc_cirrl._pipeline._adapting import adapted
 from sc_cirrl._pipeline._predicting import apply_model, models_for
-from sc_cirrl._store._slots import Result, write
-
-
-def _labelled_mask(screen: Screen, labelled: str | ArrayLike | None) -> np.ndarray:
-    n_cells = screen.adata.n_obs
-    if labelled is None:
-        return np.zeros(n_cells, bool)
-    values = screen.obs(labelled, "labelled") if isinstance(labelled, str) else pd.Series(labelled)
-    if not pd.api.types.is_bool_dtype(values) or len(values) != n_cells:
-        raise ValueError(
-            f"`labelled` must be one boolean for each of {n_cells:,} cells, not {len(values):,} of {values.dtype}."
-        )
-    return values.to_numpy(bool, na_value=False)
-
-
-def _adapted(result: Result, labelled: np.ndarray) -> Result:
-    model, env = result.model, result.env.codes.astype(np.intp)
-    if n_missing := np.isnan(result.observed[labelled]).sum():
-        raise ValueError(f"{n_missing:,} cells are marked as labelled but have no value of {model.response!r}.")
-    if not (assigned := env >= 0).any():
-        raise ValueError(f"No cell has a perturbation in {model.labelling.env_key!r}, so there is nothing to adapt to.")
-    residuals = np.where(labelled, result.observed - result.predicted, np.nan)
-    predicted = result.predicted.copy()
-    adapter = Adapter.fit(model.head, model.gamma)
-    predicted[assigned] += adapter.corrections(result.latents[assigned], env[assigned], residuals[assigned])
-    observed = np.where(labelled, np.nan, result.observed)
-    return replace(result, model=replace(model, adapted=True), predicted=predicted, observed=observed)
+from sc_cirrl._store import write
 
 
 def adapt(
@@ -52,8 +24,9 @@ def adapt(
 ) -> AnnData | None:
     """Predict new cells, then correct the predictions for each perturbation.
 
-    With no labels, the correction follows from where the perturbation's cells lie on average. With a few measured
-    responses, it also fits a shrunken offset and slopes. Unassigned cells get the plain prediction.
+    With no labels, it is the correction of :func:`~sc_cirrl.tl.effects`, from where the perturbation's cells lie on
+    average. It needs no controls, as it uses the training ones. With a few measured responses, it also fits a shrunken
+    offset and slopes. Unassigned cells get the plain prediction.
 
     Parameters
     ----------
@@ -64,7 +37,7 @@ def adapt(
     env_key
         The column of `obs` that names each new cell's perturbation.
     labelled
-        A boolean column of `obs`, or array, marking the cells whose response may be used. No other is.
+        A boolean column of `obs`, or array, marking the cells whose responses may be used. No other is.
     key, modality, client, copy, **locations
         As in :func:`~sc_cirrl.tl.predict`.
 
@@ -86,9 +59,8 @@ def adapt(
     """
     adata = copy_of(adata) if copy else adata
     screen, models = models_for(adata, reference, key, modality)
-    mask, locations = _labelled_mask(screen, labelled), locations | {"env_key": env_key}
-    write(
-        screen.adata,
-        {name: _adapted(apply_model(screen, model, locations, client), mask) for name, model in models.items()},
-    )
+    mask = np.zeros(screen.adata.n_obs, bool) if labelled is None else cell_mask(screen, labelled, "labelled")
+    locations |= {"env_key": env_key}
+    results = {name: adapted(apply_model(screen, model, locations, client), mask) for name, model in models.items()}
+    write(screen.adata, results)
     return adata if copy else None

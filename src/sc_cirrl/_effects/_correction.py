@@ -1,0 +1,128 @@
+"""A Bayesian regression of the left-out perturbations' mean residuals, which corrects a new one's mean prediction."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import linalg
+
+from sc_cirrl._effects._design import Design
+from sc_cirrl._effects._mixture import Mixture
+from sc_cirrl._effects._model_error import ModelError
+from sc_cirrl._utils._groups import group_sums
+
+_N_ROUNDS = 3
+
+
+@dataclass(frozen=True)
+class LeftOut:
+    """One response in the training perturbations, each predicted by a model that never saw it."""
+
+    design: Design
+    #: Each one's mean residual, less the controls'.
+    residual: np.ndarray
+    n_cells: np.ndarray
+    #: The variance of its cells' residuals.
+    variance: np.ndarray
+    target: np.ndarray
+    #: Those whose errors stand for a new perturbation's.
+    is_typical: np.ndarray
+    n_controls: float
+    #: The residual variance of a typical cell.
+    cell_variance: float
+
+    def by_target(self, is_used: np.ndarray) -> "LeftOut":
+        """Merge the guides of each target, which share the model's error, and drop the perturbations not used."""
+        targets, codes = np.unique(self.target[is_used], return_inverse=True)
+        n_cells = np.bincount(codes, self.n_cells[is_used], len(targets))
+        shares = self.n_cells[is_used] / n_cells[codes]
+
+        def mean(values: np.ndarray) -> np.ndarray:
+            return group_sums((values[is_used].T * shares).T, codes, len(targets))
+
+        design = Design(*map(mean, vars(self.design).values()))
+        return LeftOut(
+            design,
+            mean(self.residual),
+            n_cells,
+            mean(self.variance),
+            targets,
+            n_cells > 0,
+            self.n_controls,
+            self.cell_variance,
+        )
+
+
+@dataclass(frozen=True)
+class Corrected:
+    """What to add to each perturbation's mean prediction."""
+
+    value: np.ndarray
+    #: From the coefficients' uncertainty, and from the sampling noise that the correction amplifies.
+    variance: np.ndarray
+    difficulty: np.ndarray
+    #: The rest of each one's error, and what all the training perturbations say of such errors.
+    error: Mixture
+    model_error: ModelError
+
+
+@dataclass(frozen=True)
+class Correction:
+    """The posterior of the coefficients of a `Design`, and the error that remains."""
+
+    coef: np.ndarray
+    #: A root of the coefficients' covariance.
+    spread: np.ndarray
+    error: ModelError
+
+    @classmethod
+    def fit(cls, rows: LeftOut) -> "Correction":
+        """Alternate between the regression and its errors, so that a perturbation with a direct effect counts little."""
+        design, residual = rows.design, rows.residual - rows.design.prior
+        noise = np.maximum(rows.variance, 0.5 * rows.cell_variance) / rows.n_cells
+        # The controls' sampling error is common to all these rows, and absent from a new perturbation's effect.
+        ones = np.ones(len(residual))
+        terms = np.column_stack([design.slopes, design.patterns, ones])
+        unknown = ModelError.unknown(rows.cell_variance)
+        errors, uncertainty = residual, noise
+        for _ in range(_N_ROUNDS):
+            error = unknown.learn(errors, design.difficulty, uncertainty, ones)
+            prior_sd = np.sqrt(
+                np.repeat(
+                    [1, error.typical, rows.cell_variance / rows.n_controls],
+                    [design.slopes.shape[1], design.patterns.shape[1], 1],
+                )
+            )
+            weights = error.of(design.difficulty).plus(noise).given(errors, uncertainty - noise).precision
+            coef, spread = _posterior(terms, residual, weights, prior_sd)
+            leverage = np.minimum(weights * ((terms @ spread) ** 2).sum(1), 1 - 1e-9)
+            errors = (residual - terms @ coef) / (1 - leverage)
+            uncertainty = noise + leverage / (1 - leverage) / weights
+        return cls(coef[:-1], spread[:-1], unknown.learn(errors, design.difficulty, uncertainty, ones))
+
+    def __call__(self, design: Design) -> Corrected:
+        terms = np.hstack([design.slopes, design.patterns])
+        variance = ((terms @ self.spread) ** 2).sum(1) + design.amplified
+        return Corrected(
+            design.prior + terms @ self.coef, variance, design.difficulty, self.error.of(design.difficulty), self.error
+        )
+
+
+def correct(left_out: LeftOut, design: Design, fold: np.ndarray, is_hidden: np.ndarray) -> Corrected:
+    """Correct each row by a regression that saw nothing hidden from its `fold`. With −1, that is all of `left_out`."""
+    whole = Correction.fit(left_out.by_target(left_out.is_typical))(design)
+    for number in np.unique(fold[fold >= 0]):
+        rows = fold == number
+        part = Correction.fit(left_out.by_target(left_out.is_typical & ~is_hidden[number]))(design[rows])
+        whole.value[rows], whole.variance[rows] = part.value, part.variance
+        whole.error.variances[rows], whole.error.chances[rows] = part.error.variances, part.error.chances
+    return whole
+
+
+def _posterior(
+    terms: np.ndarray, values: np.ndarray, weights: np.ndarray, prior_sd: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The coefficients' mean and a root of their covariance, for independent centred Gaussian priors."""
+    scaled = terms * prior_sd * np.sqrt(weights)[:, None]
+    root = linalg.cholesky(scaled.T @ scaled + np.eye(len(prior_sd)), check_finite=False)
+    spread = prior_sd[:, None] * linalg.lapack.dtrtri(root)[0]
+    return spread @ (spread.T @ (terms.T @ (weights * values))), spread

@@ -1,0 +1,87 @@
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+from anndata import AnnData
+from threadpoolctl import threadpool_limits
+
+from sc_cirrl._head import check_level
+from sc_cirrl._pipeline._effects import Contrasts, tested
+from sc_cirrl._pipeline._predicting import current_result
+
+
+def _table(contrasts: Contrasts, response: int, level: float) -> pd.DataFrame:
+    found = contrasts.effects(response)
+    effect, predicted, is_measured = found.informed.value, found.blind.value, found.is_measured
+    columns = {
+        "predicted": predicted,
+        "observed": np.where(is_measured & is_measured[0], found.observed.shift, np.nan),
+        "explained": np.where(is_measured, predicted, np.nan),
+        "unexplained": np.where(is_measured, effect - predicted, np.nan),
+        "targets_response": contrasts.targets_response(response),
+    }
+    sizes = pd.DataFrame({"n_cells": found.predicted.n_cells, "n_measured": found.observed.n_cells}, contrasts.labels)
+    tests = tested(found.informed, contrasts.labels, np.arange(len(effect)) > 0, level)
+    return pd.concat([sizes.loc[tests.index], tests], axis=1).join(pd.DataFrame(columns, contrasts.labels))
+
+
+def effects(
+    adata: AnnData, *, response: str | Sequence[str] | None = None, key: str | None = None, level: float = 0.9
+) -> pd.DataFrame:
+    """Estimate how much each perturbation changes each response, whether or not the response was measured.
+
+    An effect is a perturbation's mean response less that of the controls in its own batches. The mean of its cells'
+    predictions understates it, as a regression on noisy cells is shrunk. That shrinkage is removed, and the interval
+    includes the error that the model made on left-out training perturbations. Measured cells are then used as far as
+    they go. The manual's page on effects has the method.
+
+    Parameters
+    ----------
+    adata
+        Cells after :func:`~sc_cirrl.tl.fit` or :func:`~sc_cirrl.tl.predict`, with labels and controls. The response
+        may be NaN or absent in any of them.
+    response
+        The responses to report. By default, all.
+    key
+        The model, if there are several.
+    level
+        The confidence of the interval.
+
+    Returns
+    -------
+    A row for each `response` and `perturbation`, each response's clearest effect first.
+
+    `n_cells`, `n_measured`
+        The perturbation's cells, and those among them with the response.
+    `effect`, `effect_low`, `effect_high`
+        The best estimate and its interval. It is `predicted` where no cell is measured, and `observed` where all are.
+    `pvalue`, `padj`
+        For no effect, and adjusted over one response's perturbations by Benjamini and Hochberg's method.
+    `predicted`
+        From the genes alone. For a training perturbation it comes from models that never saw its response.
+    `observed`
+        The plain difference between the measured cells and the measured controls.
+    `explained`, `unexplained`
+        Where cells are measured, `effect` in two parts: `predicted`, which the cells' state explains, and the rest.
+        :func:`~sc_cirrl.tl.rank_perturbations` tests the rest.
+    `targets_response`
+        Whether it targets the response's own gene, whose knockdown the other genes cannot show.
+
+    Examples
+    --------
+    >>> import sc_cirrl
+    >>> adata = sc_cirrl.sim.screen(n_cells=6000, n_genes=100, n_perturbations=20)
+    >>> train, new = adata[:3000].copy(), adata[3000:].copy()
+    >>> del new.obs["fitness"]
+    >>> sc_cirrl.tl.fit(train, env_key="target", response="fitness")
+    >>> sc_cirrl.tl.predict(new, train)
+    >>> table = sc_cirrl.tl.effects(new)
+    >>> len(table), int(table["n_measured"].sum())
+    (20, 0)
+    """
+    check_level(level)
+    result = current_result(adata, key)
+    positions, contrasts = result.model.positions(response), Contrasts.of(result)
+    with threadpool_limits(1, "blas"):
+        tables = {result.model.responses[r]: _table(contrasts, r, level) for r in positions}
+    return pd.concat(tables, names=["response"]).reset_index()
