@@ -1,6 +1,6 @@
 """What is known of cells without reading the matrix."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
@@ -29,6 +29,15 @@ class Annotations:
         return Annotations(
             self.rows[some], self.depth[some], self.batch[some], self.values[some], self.is_selected[some]
         )
+
+    def selecting(self, is_selected: np.ndarray) -> "Annotations":
+        return replace(self, is_selected=is_selected)
+
+    def with_logs(self, is_count: np.ndarray) -> "Annotations":
+        """The same cells with log1p of some responses. A negative count is a code for a missing one."""
+        values = self.values.copy()
+        values[:, is_count] = np.log1p(np.where(values[:, is_count] < 0, np.nan, values[:, is_count]))
+        return replace(self, values=values)
 
     def thinned(self, size: int) -> "Annotations":
         """At most `size` of the cells, evenly spaced."""

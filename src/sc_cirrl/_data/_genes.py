@@ -1,15 +1,15 @@
 """The columns of a matrix by name, and which of them may be predictors."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from sc_cirrl._data._matrix import Matrix
 from sc_cirrl._data._screen import NOT_GENES, Screen, column, flags
+from sc_cirrl._data._storage._matrix import Matrix
 from sc_cirrl._utils._messages import listing, logger, suggestion
 
 
@@ -71,21 +71,23 @@ class Source:
 
     matrix: Matrix
     columns: Columns
+    #: Which of the screen's matrices it is.
+    name: str
 
     @classmethod
     def genes(cls, screen: Screen, layer: str | None, gene_symbols: str | None, *, raw: bool = False) -> "Source":
         """`X`, a layer or `raw.X`."""
         if raw:
-            return cls(Matrix.of(screen.adata.raw.X, "`raw.X`"), Columns.of(screen.adata.raw.var, gene_symbols))
-        return cls(screen.expression(layer), Columns.of(screen.adata.var, gene_symbols))
+            return cls(Matrix.of(screen.adata.raw.X, "`raw.X`"), Columns.of(screen.adata.raw.var, gene_symbols), "raw")
+        return cls(screen.expression(layer), Columns.of(screen.adata.var, gene_symbols), f"layers/{layer}")
 
     @classmethod
     def embedding(cls, screen: Screen, key: str) -> "Source":
         matrix, names = screen.embedding(key)
-        return cls(matrix, Columns.named(names))
+        return cls(matrix, Columns.named(names), f"obsm/{key}")
 
     def on(self, client: Any) -> "Source":
-        return Source(self.matrix.on(client), self.columns)
+        return replace(self, matrix=self.matrix.on(client))
 
 
 def wanted_genes(screen: Screen, mask_var: Any) -> np.ndarray | list[str]:

@@ -10,9 +10,13 @@ import numpy as np
 import pandas as pd
 
 from sc_cirrl._data._screen import Screen, as_list
-from sc_cirrl._utils._messages import listing, suggestion
+from sc_cirrl._utils._messages import listing, logger, suggestion
 
 _USUAL_CONTROLS = {"nontargeting", "nt", "ntc", "ctrl", "control", "dmso", "vehicle"}
+_LIKE_A_CONTROL = (
+    "intergenic|safe.?(harbo|target)|scrambl|no[nt]?.?target|control|untreated|vehicle|luciferase|no.?site"
+    "|(?<![a-z])(sg)?(ntc?|ctrl|neg|negctrl|dmso|aavs1|e?gfp|lacz|mock)(g?[0-9]+)?(?![a-z0-9])"
+)
 UNASSIGNED = {"", "nan", "NaN", "None", "<NA>", "*"}
 
 
@@ -60,6 +64,14 @@ class Labels:
 
     def sizes(self, usable: np.ndarray) -> np.ndarray:
         return np.bincount(self.codes[usable & (self.codes >= 0)], minlength=len(self.names))
+
+    def log_oddities(self) -> None:
+        if n_unassigned := (self.codes < 0).sum():
+            logger.info(f"Left out {n_unassigned:,} unassigned or ignored cells.")
+        if alike := [name for name in self.names[1:] if re.search(_LIKE_A_CONTROL, name, re.IGNORECASE)]:
+            logger.info(
+                f"These look like controls, but are perturbations unless `control=` lists them: {listing(alike)}."
+            )
 
     def categorical(self) -> pd.Categorical:
         return pd.Categorical.from_codes(self.codes, pd.Index(self.names)).remove_unused_categories()

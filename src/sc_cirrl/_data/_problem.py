@@ -1,12 +1,13 @@
 """One task, cut loose from its AnnData so that it can travel to a worker."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from sc_cirrl._data._annotations import Annotations, annotate
-from sc_cirrl._data._genes import Columns, Source, candidate_columns, named_columns, wanted_genes
+from sc_cirrl._data._genes import Columns, Source, candidate_columns, named_columns, other_genes, wanted_genes
 from sc_cirrl._data._labels import Labelling, Labels, targeting
 from sc_cirrl._data._responses import Response, places, read_values, require_responses
 from sc_cirrl._data._screen import Screen, cell_mask
@@ -35,6 +36,9 @@ class Problem:
     labels: Labels
     #: (labels, responses): whether the perturbation targets the response.
     targets_response: np.ndarray
+    cell_names: pd.Index
+    #: What one split has read of the matrix that every other can use.
+    kept: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
     def of(cls, screen: Screen, selection: Selection, client: Any = None) -> "Problem":
@@ -43,6 +47,7 @@ class Problem:
         )
         labelling = labelling.checked(screen)
         labels = labelling.read(screen)
+        labels.log_oddities()
         if selection.gene_symbols is not None:
             screen.var(selection.gene_symbols, "gene_symbols")
         responses = require_responses(
@@ -55,7 +60,7 @@ class Problem:
         uses_raw = _needs_raw(screen, selection, genes, wanted)
         expression = None
         if genes or not selection.obsm:
-            expression = Source.genes(screen, selection.layer, selection.gene_symbols, raw=uses_raw).on(client)
+            expression = Source.genes(screen, selection.layer, selection.gene_symbols, raw=uses_raw)
         response_columns = _gene_columns(expression, genes)
         source, candidates = _predictors(
             screen, selection, responses, wanted, None if uses_raw and selection.layer else expression
@@ -71,13 +76,14 @@ class Problem:
             kinds=np.array([_kind(response) for response in responses], dtype=object),
             source=source.on(client),
             candidates=candidates,
-            response_source=expression if genes and source is not expression else None,
+            response_source=expression.on(client) if expression and genes and source is not expression else None,
             response_columns=response_columns,
             uses_raw=uses_raw,
             cells=cells,
             batch_names=batch_names,
             labelling=labelling,
             labels=labels,
+            cell_names=screen.adata.obs_names,
             targets_response=targeting(labels.targets, [response.aliases for response in responses]),
         )
 
@@ -91,9 +97,15 @@ class Problem:
         """The responses' columns in the predictors' matrix."""
         return self.response_columns if self.response_source is None else self.response_columns[:0]
 
+    @property
+    def genes(self) -> np.ndarray:
+        """The columns of the predictors' matrix that are genes and not responses. An embedding has none."""
+        genes = np.flatnonzero(other_genes(self.source.columns, list(self.own_columns)))
+        return genes if self.selection.obsm is None else genes[:0]
+
     def portable(self) -> "Problem":
         source, other = (s and replace(s, matrix=s.matrix.portable()) for s in (self.source, self.response_source))
-        return replace(self, source=source, response_source=other)
+        return replace(self, source=source, response_source=other, kept={})
 
 
 def _kind(response: Response) -> str:
@@ -124,18 +136,10 @@ def _needs_raw(screen: Screen, selection: Selection, genes: list[Response], want
 
 
 def _gene_columns(source: Source | None, genes: list[Response]) -> np.ndarray:
-    if source is None:
-        return np.empty(0, np.intp)
-    found = [
-        [gene.column]
-        if len(gene.place.columns.ids) == len(source.columns.ids)
-        and gene.place.columns.ids[gene.column] == source.columns.ids[gene.column]
-        else source.columns.called(gene.place.columns.ids[gene.column])
-        for gene in genes
-    ]
-    if lost := [gene.name for gene, columns in zip(genes, found, strict=True) if len(columns) != 1]:
+    columns = [] if source is None else [gene.column_in(source.columns) for gene in genes]
+    if lost := [gene.name for gene, column in zip(genes, columns, strict=True) if column < 0]:
         raise KeyError(f"The genes are read from `raw`, which must have each of these once: {listing(lost)}.")
-    return np.array([columns[0] for columns in found], np.intp)
+    return np.array(columns, np.intp)
 
 
 def _predictors(

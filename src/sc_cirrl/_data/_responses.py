@@ -46,6 +46,13 @@ class Response:
         columns = self.place.columns
         return frozenset([columns.ids[self.column], columns.symbols[self.column]] if self.place.has_names else [])
 
+    def column_in(self, columns: Columns) -> int:
+        """Its column in `X` or in `raw`, whichever it was found in; or −1."""
+        name = self.place.columns.ids[self.column]
+        if len(columns.ids) == len(self.place.columns.ids) and columns.ids[self.column] == name:
+            return self.column
+        return found[0] if len(found := columns.called(name)) == 1 else -1
+
     @property
     def is_gene(self) -> bool:
         """A gene is normalised by its cell's depth. Anything else has values of its own."""

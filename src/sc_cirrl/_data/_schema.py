@@ -8,12 +8,13 @@ import numpy as np
 from sc_cirrl._data._batches import Batches
 from sc_cirrl._data._labels import Labelling, targeting
 from sc_cirrl._data._profile import Profile
-from sc_cirrl._data._reader import Panel
+from sc_cirrl._data._values._depth import DepthSummary
+from sc_cirrl._data._values._reader import Panel
 
 
 @dataclass(frozen=True)
 class Locations:
-    """Where a fit found things, by the names of its arguments."""
+    """Where a fit found things, by the names of its arguments. `depth_key` is `None` unless it was used."""
 
     layer: str | None
     obsm: str | None
@@ -29,19 +30,16 @@ class Schema:
     uses_raw: bool
     min_cells: int
     responses: list[str]
-    #: For each response: a name that finds it, whether it is a gene, and whether it is a count that gets log1p.
+    #: For each response, a name that finds it, and its kind: a "gene", a column of "obs", or an "assay" such as a
+    #: protein. An assay of raw counts has the kind "counts", and is predicted as its log1p.
     lookups: list[str]
-    is_gene: np.ndarray
-    is_logged: np.ndarray
+    kinds: np.ndarray
     predictors: Panel
     #: How the gene responses are normalised.
     response_genes: Panel | None
     #: The sorted columns of x that the representation is learnt from.
     latent_genes: np.ndarray
-    #: Whether the training values were counts, which new data must match; `None` if either will do.
-    were_counts: bool | None
-    #: Whether the values tell how deeply each cell was read.
-    has_depth: bool
+    depth_summary: DepthSummary | None
     batches: Batches | None
     #: What the training cells looked like. A model of format 1 has no record of that.
     profile: Profile | None
@@ -61,14 +59,14 @@ class Schema:
 
     def describe(self) -> str:
         """How the data are read, in a few sentences."""
-        where = self.locations
-        source = f"obsm[{where.obsm!r}]" if where.obsm else f"layer {where.layer!r}" if where.layer else "X"
-        source = "raw" if self.uses_raw and source == "X" else source
-        lines = [f"Predictors: {len(self.genes):,} columns of {source}; {self.predictors.transform}."]
+        where, matrix = self.locations, "raw" if self.uses_raw else "X"
+        source = f"obsm[{where.obsm!r}]" if where.obsm else f"layer {where.layer!r}" if where.layer else matrix
+        lines = [f"{len(self.genes):,} predictors from {source}: {self.predictors.transform}."]
         if self.response_genes is not None:
-            lines.append(f"Gene responses: {self.response_genes.transform}.")
-        if self.is_logged.any():
-            lines.append(f"{self.is_logged.sum():,} responses are counts, and are predicted as their log1p.")
+            same = str(self.response_genes.transform) == str(self.predictors.transform)
+            lines.append(f"Gene responses: {'likewise' if same else self.response_genes.transform}.")
+        if n_counts := (self.kinds == "counts").sum():
+            lines.append(f"Responses of raw counts ({n_counts:,}) are predicted as their log1p.")
         if self.batches is not None:
             lines.append(f"{len(self.batches.names):,} batches of {where.batch_key!r} are levelled by their controls.")
         return " ".join(lines)

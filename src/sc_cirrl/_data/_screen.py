@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 
-from sc_cirrl._data._matrix import Matrix
+from sc_cirrl._data._storage._matrix import Matrix
 from sc_cirrl._utils._messages import listing, suggestion
 
 #: How feature types and modalities are called.

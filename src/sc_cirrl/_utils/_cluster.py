@@ -1,10 +1,64 @@
-"""Independent tasks, run here or on the user's dask cluster."""
+"""Independent tasks, run here, on a few threads or on the user's dask cluster."""
 
+import os
+import threading
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from functools import cache
 from itertools import islice
 from typing import Any, TypeVar
 
+import scipy.linalg  # noqa: F401 - loads scipy's BLAS, so that the controller finds it
+from threadpoolctl import ThreadpoolController
+
 Result = TypeVar("Result")
+
+#: Each thread holds a block in memory, and reading the file soon becomes the limit.
+_MAX_THREADS = 4
+
+_controller = cache(ThreadpoolController)  # finding the libraries is slow
+_lock, _limit, _holders = threading.Lock(), ExitStack(), set[object]()
+
+
+@contextmanager
+def one_blas_thread() -> Iterator[None]:
+    """Make matrix products round alike on any machine. The setting is restored when the last thread leaves."""
+    with _lock:
+        if not _holders:
+            _limit.enter_context(_controller().limit(limits=1, user_api="blas"))
+        _holders.add(holder := object())
+    try:
+        yield
+    finally:
+        with _lock:
+            _holders.remove(holder)
+            if not _holders:
+                _limit.close()
+
+
+def n_threads() -> int:
+    """The cores that this process may use, within `OMP_NUM_THREADS`."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    asked = os.environ.get("OMP_NUM_THREADS", "")
+    return max(1, min(cores, int(asked) if asked.isdigit() else cores, _MAX_THREADS))
+
+
+def run_on_threads(function: Callable[..., Result], tasks: Iterable[tuple], threads: int) -> Iterator[Result]:
+    """Yield `function(*task)` for each task, in order, taking up only a few tasks at a time."""
+    with one_blas_thread():
+        if threads == 1:
+            yield from run_tasks(function, tasks)
+            return
+        running: deque[Future[Result]] = deque()
+        with ThreadPoolExecutor(threads) as pool:
+            for task in tasks:
+                running.append(pool.submit(function, *task))
+                if len(running) > threads:
+                    yield running.popleft().result()
+            while running:
+                yield running.popleft().result()
 
 
 def run_tasks(function: Callable[..., Result], tasks: Iterable[tuple], client: Any = None) -> Iterator[Result]:
@@ -34,4 +88,5 @@ class _Sealed:
         self.function, self.task = function, task
 
     def __call__(self) -> Any:
-        return self.function(*self.task)
+        with one_blas_thread():
+            return self.function(*self.task)

@@ -38,3 +38,13 @@ def linear_approximation(x: np.ndarray, outputs: np.ndarray) -> tuple[np.ndarray
     correlation = covariance / np.outer(scale, scale) + 1e-3 * np.eye(len(scale))
     cross = x.T @ (outputs - outputs.mean(0)).astype(np.float32) / len(x) / scale[:, None]
     return linalg.cho_solve(linalg.cho_factor(correlation), cross), scale
+
+
+def leading_axes(centred: np.ndarray, n: int) -> tuple[np.ndarray, np.ndarray]:
+    """The `n` largest variances and their axes, roughly, by subspace iteration. It never forms the covariance."""
+    basis = np.random.default_rng(0).standard_normal((centred.shape[1], min(n + 8, centred.shape[1])), np.float32)
+    for _ in range(3):
+        basis = np.linalg.qr(centred.T @ (centred @ basis))[0]
+    scores = (centred @ basis).astype(float)
+    values, axes = principal_axes(scores.T @ scores / len(scores), n)
+    return values, basis @ axes

@@ -6,9 +6,9 @@ import numpy as np
 
 from sc_cirrl._data._batches import Batches
 from sc_cirrl._data._labels import Labelling
-from sc_cirrl._data._reader import Panel
 from sc_cirrl._data._schema import Locations, Schema
-from sc_cirrl._data._transform import LINEAR, LOG, Transform
+from sc_cirrl._data._values._reader import Panel
+from sc_cirrl._data._values._transform import COUNTS, LOG, UNKNOWN, Transform
 
 
 def _text(values: np.ndarray) -> np.ndarray:
@@ -22,11 +22,12 @@ def _optional_text(entry: dict, name: str) -> str | None:
 
 def _transform(features: dict) -> Transform:
     steps = features["transform"]
+    stored = LOG if steps["unlog"] else COUNTS if steps.get("expects_counts") else UNKNOWN
     return Transform(
-        stored=LOG if steps["unlog"] else LINEAR,
+        stored=stored,
+        output=LOG if steps["log"] else stored,
         target_sum=None if steps.get("target_sum") is None else float(steps["target_sum"]),
         uses_depth_key=bool(features["uses_depth_key"]),
-        output=LOG if steps["log"] else LINEAR,
     )
 
 
@@ -58,6 +59,7 @@ def _batches(batches: dict) -> Batches:
         x_offset=np.asarray(batches["x_offset"]),
         y_centre=np.full(1, np.nan),
         y_offset=np.asarray(batches["y_offset"])[:, None],
+        y_uncertainty=np.zeros(1),
     )
 
 
@@ -69,7 +71,6 @@ def schema_from_format_1(entry: dict) -> Schema:
     genes = entry["response_features"] if is_gene and locations["obsm"] else features
     if not genes["uses_depth_key"]:
         locations["depth_key"] = None
-    were_counts = features["transform"].get("expects_counts")
     return Schema(
         labelling=Labelling(
             str(labels["env_key"]),
@@ -83,13 +84,11 @@ def schema_from_format_1(entry: dict) -> Schema:
         min_cells=int(params["min_cells"]),
         responses=[response],
         lookups=[response],
-        is_gene=np.array([is_gene]),
-        is_logged=np.array([False]),
+        kinds=np.array(["gene" if is_gene else "obs"], dtype=object),
         predictors=_predictors(features),
         response_genes=_response_gene(response, genes) if is_gene else None,
         latent_genes=np.arange(features["n_predictors"]),
-        were_counts=None if were_counts is None else bool(were_counts),
-        has_depth=False,
+        depth_summary=None,
         batches=_batches(entry["batches"]) if locations["batch_key"] else None,
         profile=None,
     )

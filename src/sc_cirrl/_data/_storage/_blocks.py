@@ -26,7 +26,19 @@ def take_columns(block: Block, columns: np.ndarray) -> Block:
 def stack(blocks: list[Block]) -> Block:
     if len(blocks) == 1:
         return blocks[0]
-    return np.vstack(blocks) if isinstance(blocks[0], np.ndarray) else sparse.vstack(blocks, format="csr")
+    if all(isinstance(block, np.ndarray) for block in blocks):
+        return np.vstack(blocks)
+    return sparse.vstack([sparse.csr_array(block) for block in blocks], format="csr")
+
+
+def as_float32(block: Block) -> Block:
+    with np.errstate(over="ignore"):  # too large for float32 becomes inf, which is refused by name
+        values = stored_values(block).astype(np.float32, copy=False)
+    return (
+        values
+        if isinstance(block, np.ndarray)
+        else sparse.csr_array((values, block.indices, block.indptr), block.shape)
+    )
 
 
 def scale_rows(block: Block, factor: np.ndarray) -> None:

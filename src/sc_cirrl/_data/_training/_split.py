@@ -5,10 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from sc_cirrl._data._folds import N_INNER_FOLDS, inner_folds
 from sc_cirrl._data._labels import Labels
+from sc_cirrl._data._training._folds import N_INNER_FOLDS, inner_folds
 from sc_cirrl._utils._cells import Folds
-from sc_cirrl._utils._groups import balanced_sample
 from sc_cirrl._utils._messages import listing, logger
 
 
@@ -66,31 +65,3 @@ class Split:
         )
         if len(small := unused["label"][unused["n_cells"] > 0]):
             logger.info(f"Left out, with under {min_cells} cells: {listing(small)}.")
-
-
-def _measured_first(group: np.ndarray, is_measured: np.ndarray, size: int, rng: np.random.Generator) -> np.ndarray:
-    """At most `size` positions from every group in turn. Cells without a response only fill the room that is left."""
-    measured, others = np.flatnonzero(is_measured), np.flatnonzero(~is_measured)
-    # A group with no measured cell still needs some cells, for the representation.
-    is_bare = ~np.isin(group[others], group[measured])
-    first = np.sort(np.append(measured, others[is_bare][balanced_sample(group[others[is_bare]], size // 4, rng)]))
-    first = first[balanced_sample(group[first], size, rng)]
-    rest = np.setdiff1d(others, first, assume_unique=True)
-    return np.append(first, rest[balanced_sample(group[rest], size - len(first), rng)])
-
-
-def draw_sample(
-    env: np.ndarray, batch: np.ndarray, is_measured: np.ndarray, max_cells: int, rng: np.random.Generator
-) -> np.ndarray:
-    """At most `max_cells` training cells: some of every perturbation, and a fifth kept for every batch's controls."""
-    controls, perturbed = np.flatnonzero(env == 0), np.flatnonzero(env > 0)
-    if len(controls) + len(perturbed) <= max_cells:
-        return np.flatnonzero(env >= 0)
-    n_controls = min(len(controls), max(max_cells // 5, max_cells - len(perturbed)))
-    if max_cells - n_controls <= env.max() or n_controls < min(len(controls), 10 * N_INNER_FOLDS):
-        raise ValueError(f"max_cells={max_cells} is too few for the controls and {env.max():,} perturbations.")
-    chosen = [
-        rows[_measured_first(group[rows], is_measured[rows], size, rng)]
-        for rows, group, size in ((controls, batch, n_controls), (perturbed, env, max_cells - n_controls))
-    ]
-    return np.sort(np.concatenate(chosen))

@@ -1,0 +1,1 @@
+"""Row blocks of a matrix, wherever it is stored and wherever they are read."""

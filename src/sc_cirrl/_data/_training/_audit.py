@@ -1,0 +1,65 @@
+"""The checks that the training sample must pass."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from sc_cirrl._data._genes import other_genes
+from sc_cirrl._data._problem import Problem
+from sc_cirrl._data._storage._blocks import dense
+from sc_cirrl._data._training._leaks import refuse_embedded, refuse_own_genes, refuse_shared_total, regressions
+from sc_cirrl._data._training._normalising import Normaliser
+from sc_cirrl._data._training._readers import Readers
+from sc_cirrl._data._training._sampling import Sample
+from sc_cirrl._data._training._wild import refuse_wild
+from sc_cirrl._utils._cells import Cells
+
+_AUDITED_CELLS = 4000
+_GENES_BESIDE_EMBEDDING = 1000
+
+
+def audit_responses(problem: Problem, readers: Readers, sample: Sample, y: np.ndarray) -> None:
+    """Look for wild values: in every training cell where the response is at hand, or else in the sample."""
+    env, is_in_block = sample.split.env, readers.responses.is_in_block
+    training, names = np.flatnonzero(env >= 0), np.array(problem.responses, dtype=object)
+    for name, values in zip(names[~is_in_block], readers.cells.values.T, strict=True):
+        refuse_wild(values[training], env[training], name, lambda cells: problem.cell_names[training[cells]])
+    if readers.responses.genes is not None and readers.responses.genes.transform.is_identity:
+        for name, values in zip(names[is_in_block], y.T[is_in_block], strict=True):
+            refuse_wild(values, sample.env, name, lambda cells: problem.cell_names[sample.cells.rows[cells]])
+
+
+def _variable_genes(normaliser: Normaliser, sample: Sample, few: np.ndarray) -> np.ndarray:
+    """Some cells' values of the most variable genes that are not responses."""
+    survey, others = normaliser.survey, np.flatnonzero(other_genes(normaliser.columns, list(normaliser.responses)))
+    variance = (np.log1p(survey.values) if survey.scale.curve == "counts" else survey.values).var(axis=0)[others]
+    columns = np.sort(others[np.argsort(-variance, kind="stable")[:_GENES_BESIDE_EMBEDDING]])
+    reader = replace(normaliser.gene_responses(), columns=columns)
+    return np.vstack([dense(x) for x, _ in normaliser.matrix.map(reader.predictors, sample.cells[few])])
+
+
+def audit_leaks(problem: Problem, readers: Readers, sample: Sample, cells: Cells, gene_names: np.ndarray) -> None:
+    """Refuse what normalising could not close: a shared total, a score's own genes, a response's own embedding."""
+    names, is_gene = np.array(problem.responses, dtype=object), readers.kinds == "gene"
+    is_known = ~np.isnan(cells.y)
+    measured = np.flatnonzero(is_known.sum(axis=1) >= max(1, is_known.sum(axis=1).max() / 2))
+    few = measured[:: -(-len(measured) // _AUDITED_CELLS) or 1]
+    # A response that many of these cells lack would look like noise.
+    is_audited = (is_known[few].sum(axis=0) >= max(0.98 * len(few), 100)) & (np.nan_to_num(cells.y[few]).any(axis=0))
+    if (key := problem.selection.obsm) is not None:
+        if readers.response_normaliser is not None and (is_audited := is_audited & is_gene).any():
+            genes = _variable_genes(readers.response_normaliser, sample, few)
+            refuse_embedded(cells.x[few], genes, cells.y[few][:, is_audited], list(names[is_audited]), key)
+        return
+    # Counts were normalised here, without the responses. With `transform="none"` the user vouches for the values.
+    is_audited &= ~is_gene | (
+        readers.predictors.transform.stored.curve != "counts" and problem.selection.transform != "none"
+    )
+    if not is_audited.any():
+        return
+    fits = regressions(cells.x[few], cells.y[few][:, is_audited])
+    for name, of_gene, fit in zip(names[is_audited], is_gene[is_audited], fits, strict=True):
+        if of_gene:
+            refuse_shared_total(fit, name)
+        else:
+            refuse_own_genes(fit, name, gene_names, is_sequencing=readers.normaliser.survey.is_sequencing)

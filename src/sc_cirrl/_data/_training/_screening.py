@@ -1,0 +1,122 @@
+"""Narrowing a transcriptome to the genes that can matter.
+
+A gene is chosen for the representation by how it varies, and for the predictor by what it varies with. The second
+choice is made again without each fold, so that it cannot flatter that fold's errors.
+"""
+
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+from scipy.special import chdtri
+
+from sc_cirrl._data._annotations import Annotations
+from sc_cirrl._data._storage._blocks import Block, dense
+from sc_cirrl._data._training._association import associations
+from sc_cirrl._data._training._sampling import Sample
+from sc_cirrl._data._training._variability import Variability
+from sc_cirrl._data._values._reader import Reader
+from sc_cirrl._utils._linear import leading_axes
+
+#: Panels up to this size are used whole, and the representation gets this many genes of a larger one.
+SMALL_PANEL = 512
+MAX_PREDICTORS = 1280
+_MOST_VARIABLE = 1024
+_MIN_BY_RESPONSE, _MAX_FOR_PROGRAMS = 8, 640
+_N_PROGRAMS, _CELLS_FOR_PROGRAMS = 10, 5000
+
+
+@dataclass(frozen=True)
+class Choice:
+    """The columns of the matrix that become x, and the use that each has."""
+
+    columns: np.ndarray
+    latent_genes: np.ndarray
+    #: (folds + 1, genes): chosen for the predictor without each fold, and lastly with all cells.
+    is_allowed: np.ndarray
+
+    @classmethod
+    def whole(cls, columns: np.ndarray, n_models: int) -> "Choice":
+        return cls(columns, np.arange(len(columns)), np.ones((n_models, len(columns)), bool))
+
+
+def _strongest(score: np.ndarray, n_columns: int, at_least: int = 0) -> np.ndarray:
+    """The clearly associated genes, best first. Each that passes by chance costs accuracy, so about one may."""
+    return np.argsort(-score, kind="stable")[: max(at_least, (score > chdtri(n_columns, 1 / len(score))).sum())]
+
+
+def _in_turn(rankings: list[np.ndarray]) -> np.ndarray:
+    """Merge rankings: the first gene of each, then the second of each, and so on."""
+    places = np.concatenate([np.arange(len(ranking)) for ranking in rankings])
+    return _distinct(np.concatenate(rankings)[np.argsort(places, kind="stable")])
+
+
+def _distinct(genes: np.ndarray) -> np.ndarray:
+    return genes[np.sort(np.unique(genes, return_index=True)[1])]
+
+
+def _own_values(cells: Annotations, x: Block) -> np.ndarray:
+    return cells.values
+
+
+def _projected(loadings: np.ndarray, cells: Annotations, x: Block) -> np.ndarray:
+    return x @ loadings
+
+
+def _by_response(sample: Sample, reader: Reader, y: np.ndarray) -> list[np.ndarray]:
+    """For each model, the genes that vary with some response. A missing value counts as the response's mean."""
+    is_measured = ~np.isnan(y)
+    mean = np.nansum(y, axis=0) / np.maximum(is_measured.sum(axis=0), 1)
+    cells = replace(sample.cells, values=np.where(is_measured, y - mean, 0))
+    return [
+        _in_turn([_strongest(score, 1, _MIN_BY_RESPONSE)[:MAX_PREDICTORS] for score in found.with_each().T])
+        for found in associations(sample, reader, cells, _own_values)
+    ]
+
+
+def _by_program(sample: Sample, reader: Reader, related: list[np.ndarray]) -> list[np.ndarray]:
+    """For each model, the genes that vary with the main programs of its related genes.
+
+    They let the model subtract what a predictor shares with other programs or with the cell's size.
+    """
+    union, few = np.unique(np.concatenate(related)), sample.cells.thinned(_CELLS_FOR_PROGRAMS)
+    narrow = replace(reader, columns=reader.columns[union])
+    x = np.vstack([dense(block) for block, _ in sample.matrix.map(narrow.predictors, few)])
+    is_visible = sample.is_visible[:, np.searchsorted(sample.cells.rows, few.rows)]
+    loadings = np.zeros((len(reader.columns), len(related), _N_PROGRAMS), np.float32)
+    for model, genes in enumerate(related):
+        seen = x[np.ix_(is_visible[model], np.searchsorted(union, genes))]
+        axes = leading_axes(seen - seen.mean(axis=0), _N_PROGRAMS)[1]
+        loadings[genes, model, : axes.shape[1]] = axes
+    found = associations(sample, reader, sample.cells, partial(_projected, loadings.reshape(len(loadings), -1)))
+    own = (slice(model * _N_PROGRAMS, (model + 1) * _N_PROGRAMS) for model in range(len(related)))
+    return [_strongest(each.with_all(columns), _N_PROGRAMS) for each, columns in zip(found, own, strict=True)]
+
+
+def _allowed(rankings: list[np.ndarray], is_latent: np.ndarray) -> np.ndarray:
+    """Allow each model the head of its ranking, as far down as `MAX_PREDICTORS` columns in all permit."""
+    place = np.full((len(rankings), len(is_latent)), np.inf)
+    for model, ranking in enumerate(rankings):
+        place[model, ranking] = np.arange(len(ranking))
+    best, room = np.sort(place.min(axis=0)[~is_latent]), MAX_PREDICTORS - is_latent.sum()
+    return place < (best[room] if room < len(best) else np.inf)
+
+
+def screen_genes(sample: Sample, reader: Reader, y: np.ndarray, *, supervised: bool) -> Choice:
+    """Choose among `reader.columns`. Without `supervised`, the most variable genes serve every purpose."""
+    n_models = len(sample.is_visible)
+    if len(reader.columns) <= SMALL_PANEL:
+        return Choice.whole(reader.columns, n_models)
+    variability = Variability.of(sample, reader)
+    if not supervised:
+        most_variable = np.argsort(-variability.variance, kind="stable")[:_MOST_VARIABLE]
+        return Choice.whole(reader.columns[np.sort(most_variable)], n_models)
+    is_latent = np.isin(np.arange(len(reader.columns)), variability.ranking()[:SMALL_PANEL])
+    if not y.shape[1]:
+        return Choice.whole(reader.columns[is_latent], n_models)
+    related = _by_response(sample, reader, y)
+    first = [genes[:_MAX_FOR_PROGRAMS] for genes in related]
+    parts = zip(first, _by_program(sample, reader, first), related, strict=True)
+    is_allowed = _allowed([_distinct(np.concatenate(genes)) for genes in parts], is_latent)
+    kept = np.flatnonzero(is_latent | is_allowed.any(axis=0))
+    return Choice(reader.columns[kept], np.flatnonzero(is_latent[kept]), is_allowed[:, kept])

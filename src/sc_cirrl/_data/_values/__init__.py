@@ -1,0 +1,1 @@
+"""What stored values are, and how they become those that the model sees."""

@@ -1,0 +1,48 @@
+"""How deeply each cell was read, and whether it was read at all."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from sc_cirrl._data._annotations import Annotations
+from sc_cirrl._data._storage._blocks import Block, row_totals, take_columns
+from sc_cirrl._data._values._transform import Scale
+
+#: In a narrower matrix, a row of zeros is a measurement like any other. More so if `depth_key` says that it is.
+_GENES_TO_TELL_EMPTY, _GENES_TO_OVERRULE_DEPTH = 10, 50
+
+
+def has_counts(genes: np.ndarray, cells: Annotations, block: Block) -> np.ndarray:
+    """Mark the cells that are not empty, by `depth_key` and by these columns."""
+    is_counted = cells.depth != 0
+    if len(genes) >= (_GENES_TO_TELL_EMPTY if np.isnan(cells.depth).all() else _GENES_TO_OVERRULE_DEPTH):
+        suspects = np.flatnonzero(row_totals(block, genes) == 0)
+        is_counted[suspects] &= abs(take_columns(block[suspects], genes)).sum(axis=1) > 0
+    return is_counted
+
+
+def least_positive(x: np.ndarray) -> np.ndarray:
+    """Each cell's least positive value, which is what normalisation made of a single count; inf if it has none."""
+    return np.where(x > 0, x, np.float32(np.inf)).min(axis=1, initial=np.inf)
+
+
+@dataclass(frozen=True)
+class DepthSummary:
+    """Each cell's log depth, share of genes detected and mean value. No response takes part in them."""
+
+    #: The columns of x that they are taken from.
+    genes: np.ndarray
+    #: Where depth shows: as "divisor" of counts, in the "unit" of normalised values, or else in the "total".
+    source: str
+    scale: Scale
+
+    def __call__(self, x: np.ndarray, divisor: np.ndarray | None) -> np.ndarray:
+        x = x if len(self.genes) == x.shape[1] else x.take(self.genes, axis=1)
+        if self.source == "divisor" and divisor is not None:
+            log_depth = np.log1p(divisor)
+        elif self.source == "unit":
+            least = least_positive(x)[:, None]
+            log_depth = -np.log(np.clip(self.scale.linear(least)[:, 0], 1e-3, 1e6))
+        else:
+            log_depth = np.log1p(np.clip(self.scale.linear(x).sum(axis=1), 0, 1e12))
+        return np.column_stack([log_depth, np.count_nonzero(x, axis=1) / x.shape[1], x.mean(axis=1)]).astype(np.float32)
