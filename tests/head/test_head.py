@@ -28,7 +28,7 @@ def heads_of(inputs, y, env, weights="cells", is_own=None, folds=None):
     n_envs = env.max() + 1
     sums = Sums.of(inputs[:, :-1], inputs[:, -1:], y[:, None], env, n_envs)
     is_own = np.arange(n_envs)[None] == is_own
-    return replace(Heads.of(sums, folds or one_fold_each(n_envs), weights, is_own, 1), uses_score=np.array([True]))
+    return Heads.of(sums, folds or one_fold_each(n_envs), weights, is_own, 1, has_scores=True)
 
 
 def solve(inputs, y, env, gamma, weights="cells"):
@@ -148,4 +148,5 @@ def test_a_score_is_kept_only_if_the_latents_miss_something():
     z = rng.normal(size=(3000, 2))
     truth = np.column_stack([z[:, 0], z[:, 0] + 0.3 * z[:, 1] ** 2])
     sums = Sums.of(z, truth + 0.1 * rng.normal(size=z.shape), truth + rng.normal(size=z.shape), env, 6)
-    assert Heads.of(sums, one_fold_each(6), "cells", np.zeros((2, 6), bool), 1).uses_score.tolist() == [False, True]
+    heads = Heads.of(sums, one_fold_each(6), "cells", np.zeros((2, 6), bool), 1, has_scores=True)
+    assert heads.without_idle_scores().uses_score.tolist() == [False, True]

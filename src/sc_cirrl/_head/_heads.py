@@ -49,12 +49,17 @@ class Heads:
     anchor: int = -1
 
     @classmethod
-    def of(cls, sums: Sums, folds: Folds, env_weights: str, is_own: np.ndarray, min_cells: int) -> "Heads":
-        """Keep each score unless the latents alone do as well, on left-out perturbations and among their cells."""
-        yes = np.ones(len(is_own), bool)
-        scored = cls(sums, None, folds, env_weights, is_own, min_cells, yes, yes, np.ones(len(yes)))
-        plain = replace(scored, uses_score=~yes)
-        return replace(scored, uses_score=np.array([_gains(scored[r], plain[r]) for r in range(len(yes))]))
+    def of(
+        cls, sums: Sums, folds: Folds, env_weights: str, is_own: np.ndarray, min_cells: int, *, has_scores: bool
+    ) -> "Heads":
+        """Cautious heads."""
+        ones = np.ones(len(is_own))
+        return cls(sums, None, folds, env_weights, is_own, min_cells, ones == has_scores, ones == 1, ones)
+
+    def without_idle_scores(self) -> "Heads":
+        """Drop a score where the latents alone do as well, on left-out perturbations and among their cells."""
+        plain = replace(self, uses_score=np.zeros(len(self), bool))
+        return replace(self, uses_score=np.array([_gains(self[r], plain[r]) for r in range(len(self))]))
 
     def __len__(self) -> int:
         return len(self.gamma)

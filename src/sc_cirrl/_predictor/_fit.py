@@ -1,21 +1,26 @@
 """Training the predictor, in steps: ridges, then networks on what they chose, then how far to trust the networks."""
 
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 from scipy.optimize import nnls
 
 from sc_cirrl._predictor._ensemble import Blend, Models, Opinions, Predictor
 from sc_cirrl._predictor._fold_ridges import fold_ridges
-from sc_cirrl._predictor._inputs import Inputs, Standardiser
+from sc_cirrl._predictor._inputs import GENES_FOR_ONE_RESPONSE, Inputs, Standardiser
 from sc_cirrl._predictor._networks import Examples, train_networks
 from sc_cirrl._predictor._novelty import Novelty
 from sc_cirrl._predictor._ridge import Ridges
 from sc_cirrl._utils._cells import Cells
 from sc_cirrl._utils._groups import balanced_sample, group_means
+from sc_cirrl._utils._linear import principal_axes
 from sc_cirrl._utils._settings import Training
 
 N_LATENT_INPUTS = 8
 HALF_TRUST_NOVELTY = 20.0
+N_SIDE_TARGETS, SIDE_WEIGHT = 7, 0.1
+YW=2
 _FEW_CELLS = 2500
 _CELLS_FOR_BLEND = 4000
 
@@ -33,6 +38,18 @@ def _examples(
         residual = np.where(is_known, y - from_others[model] - shown[model] @ inputs.shown_coef[model], 0)
         from_others[model] -= leverage / (1 - leverage) * residual
     return Examples(inputs.for_networks(shown, from_others, context), from_others, y)
+
+
+def _side_targets(latents: np.ndarray, y: np.ndarray, env: np.ndarray) -> np.ndarray:
+    """Where each cell's environment lies on average, along the main axes on which the environments differ.
+
+    Learning these too gives the networks features that tell a shifted cell from a noisy one.
+    """
+    codes = np.unique(env, return_inverse=True)[1]
+    means = group_means(np.column_stack([latents, YW * np.nan_to_num(y)]), codes, codes.max() + 1)
+    means -= means.mean(0)
+    values, axes = principal_axes(means.T @ means / len(means), min(N_SIDE_TARGETS, len(means) - 1))
+    return (means @ axes * np.sqrt(SIDE_WEIGHT / np.maximum(values, 1e-6)))[codes].astype(np.float32)
 
 
 def _weigh(left_out: np.ndarray, env: np.ndarray, n_cells: int) -> tuple[float, float, float]:
@@ -76,7 +93,9 @@ def fit_predictor(
         cells, latents = cells[has_response], latents[has_response]
     is_visible = [*(cells.visible_to(fold) for fold in range(cells.folds.n_folds)), np.ones(len(latents), bool)]
     weights = (cells.weights * is_visible).astype(np.float32)
-    context = np.column_stack([latents[:, :N_LATENT_INPUTS], cells.depth])
+    # The latents of a panel that is seen whole would add nothing, and would give its swapped genes away.
+    n_latent = N_LATENT_INPUTS if cells.x.shape[1] > GENES_FOR_ONE_RESPONSE else 0
+    context = np.column_stack([latents[:, :n_latent], cells.depth])
     genes, contexts = Standardiser.of_genes(cells.x, weights[-1]), Standardiser.of(context)
     responses = Standardiser.of(cells.y)
     x, y = genes(cells.x), responses(cells.y)
@@ -84,6 +103,7 @@ def fit_predictor(
     ridges = fold_ridges(x, y, weights, is_allowed)
     inputs = Inputs.of(ridges)
     examples = _examples(x, contexts(context), y, weights, ridges, inputs)
+    examples = replace(examples, y=np.hstack([y, _side_targets(Standardiser.of(latents)(latents), y, cells.env)]))
     del x  # as large as the sample
     descent = train_networks(examples, weights, inputs.shown_coef, training, rng)
     low, high = examples.inputs.min(1, keepdims=True), examples.inputs.max(1, keepdims=True)
@@ -94,4 +114,4 @@ def fit_predictor(
     blend = _blend(
         models(cells.x[some], context[some]), y[some], cells.env[some], cells.fold[some], (~np.isnan(y)).sum(0)
     )
-    return Predictor(models, blend, responses.scale, N_LATENT_INPUTS), descent.history()
+    return Predictor(models, blend, responses.scale, n_latent), descent.history()

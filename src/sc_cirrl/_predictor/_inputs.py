@@ -7,7 +7,7 @@ import numpy as np
 from sc_cirrl._predictor._ridge import Ridges
 from sc_cirrl._utils._linear import column_scale, principal_axes
 
-_GENES_FOR_ONE_RESPONSE, _MAX_GENES = 32, 96
+GENES_FOR_ONE_RESPONSE, _MAX_GENES = 48, 96
 _CLEAR_Z = 1.5
 _MAX_SUMMARIES = 16
 
@@ -57,7 +57,7 @@ class Inputs:
     @classmethod
     def of(cls, ridges: Ridges) -> "Inputs":
         n_models, n_genes, n_responses = ridges.coef.shape
-        n_shown = min(int(_GENES_FOR_ONE_RESPONSE * n_responses**0.3), _MAX_GENES)
+        n_shown = min(int(GENES_FOR_ONE_RESPONSE * n_responses**0.2), _MAX_GENES)
         genes = np.argsort(-(ridges.z**2).sum(2), axis=1, kind="stable")[:, :n_shown]
         models = np.arange(n_models)[:, None]
         is_shown = (np.abs(ridges.z[models, genes]).max(2) > _CLEAR_Z) | (n_genes <= n_shown)

@@ -16,7 +16,7 @@ _LEARNING_RATE, _WEIGHT_DECAY = 0.02, 0.1
 #: The group-lasso penalty on each input, times the square root of the number of cells.
 INPUT_PENALTY = 0.2
 #: The chance that a shown gene is swapped for another cell's. A perturbation hits a few genes directly.
-MAX_SWAP_RATE, _SWAPS_PER_CELL = 0.15, 6
+MAX_SWAP_RATE, _SWAPS_PER_CELL = 0.15, 3
 _SWAP_PATTERNS = 2048
 
 
@@ -27,37 +27,37 @@ class Examples:
     inputs: np.ndarray
     #: The ridge's prediction from the genes that are not among the inputs. A network scales it and adds to it.
     from_others: np.ndarray
-    #: NaN where unmeasured. Until cells are drawn for each model, it is (cells, responses).
+    #: The responses, NaN where unmeasured, then any side targets. Until cells are drawn, the models share it.
     y: np.ndarray
 
 
 def backpropagate(layers: Layers, batch: Examples, penalty: float, gradients: Layers) -> np.ndarray:
-    """Fill in `gradients`, and return each model's squared error. The loss is their sum over the responses."""
-    n_layers, (_, n_cells, n_responses) = sum(name.startswith("weight") for name in layers), batch.y.shape
+    """Fill in `gradients`, and return each model's MSE in the responses. The loss sums the MSEs of all outputs."""
+    n_layers, (_, n_cells, n_responses) = sum(name.startswith("weight") for name in layers), batch.from_others.shape
     activations = [batch.inputs]
     for i in range(n_layers):
         hidden = activations[-1] @ layers[f"weight{i}"]
         hidden += layers[f"bias{i}"]
         activations.append(np.maximum(hidden, 0, out=hidden) if i < n_layers - 1 else hidden)
-    error = activations.pop() + batch.inputs @ layers["skip"] + batch.from_others * layers["gain"] - batch.y
+    error = activations.pop() + batch.inputs @ layers["skip"] - batch.y
+    error[..., :n_responses] += batch.from_others * layers["gain"]
     error[np.isnan(batch.y)] = 0
 
     slope, ones = error * (2 / n_cells), np.ones((1, n_cells), error.dtype)
     np.matmul(batch.inputs.mT, slope, out=gradients["skip"])
-    np.matmul(ones, batch.from_others * slope, out=gradients["gain"])
+    np.matmul(ones, batch.from_others * slope[..., :n_responses], out=gradients["gain"])
     for i in reversed(range(n_layers)):
         np.matmul(activations[i].mT, slope, out=gradients[f"weight{i}"])
         np.matmul(ones, slope, out=gradients[f"bias{i}"])
         if i:
-            weight = layers[f"weight{i}"].mT
-            slope = slope * weight if slope.shape[2] == 1 else slope @ weight  # BLAS is not used for outer products
+            slope = slope @ layers[f"weight{i}"].mT
             slope *= activations[i] > 0
 
     squares = sum(np.einsum("mij,mij->mi", layers[name], layers[name]) for name in ("weight0", "skip"))
     pull = (penalty / np.sqrt(squares + 1e-8))[..., None]
     for name in ("weight0", "skip"):
         gradients[name] += pull * layers[name]
-    return np.einsum("mij,mij->m", error, error) / (n_cells * n_responses)
+    return np.square(error[..., :n_responses]).sum((1, 2)) / (n_cells * n_responses)
 
 
 def _batches(
@@ -84,17 +84,17 @@ def _start(examples: Examples, shown_coef: np.ndarray, training: Training, rng: 
     n_models, n_genes, n_responses = shown_coef.shape
     width = training.width if n_responses < 10 else training.width * 3 // 2
     hidden = [width] + [max(1, width // 2)] * ((training.depth or 2) - 1)
-    layers = new_layers(n_models, [examples.inputs.shape[2], *hidden, n_responses], rng)
+    layers = new_layers(n_models, [examples.inputs.shape[2], *hidden, examples.y.shape[1]], rng)
     layers["weight0"] *= 0.5
-    layers["skip"][:, :n_genes] = shown_coef
+    layers["skip"][:, :n_genes, :n_responses] = shown_coef
     return layers | {"gain": np.ones((n_models, 1, n_responses))}
 
 
 def train_networks(
     examples: Examples, weights: np.ndarray, shown_coef: np.ndarray, training: Training, rng: np.random.Generator
 ) -> Descent:
-    """Train one network for each row of cell `weights`."""
-    n_cells, n_responses = examples.y.shape
+    """Train one network for each row of cell `weights`. The side targets only shape the training."""
+    _, n_cells, n_responses = examples.from_others.shape
     start = _start(examples, shown_coef, training, rng)
     flat, flat_gradient = flatten(start), flatten(start)
     layers, gradients = unflatten(flat, start), unflatten(flat_gradient, start)
@@ -113,4 +113,6 @@ def train_networks(
             weight_decay=_WEIGHT_DECAY,
             training=training,
         )
-    return Descent(layers, steps, losses)
+    last = sum(name.startswith("weight") for name in layers) - 1
+    outputs = {name: layers[name][..., :n_responses].copy() for name in ("skip", f"weight{last}", f"bias{last}")}
+    return Descent(layers | outputs, steps, losses)
