@@ -9,6 +9,7 @@ import pandas as pd
 
 from sc_cirrl._baselines import ORACLE, Method, Predict, Task
 from sc_cirrl._data import Chunk, Prepared, Problem
+from sc_cirrl._pipeline._effects import blind_effects
 from sc_cirrl._pipeline._fitting import fit_prepared, own_environments, prepare_for, without_own
 from sc_cirrl._pipeline._options import Options
 from sc_cirrl._store import Result
@@ -82,6 +83,13 @@ def _errors(predicted: np.ndarray, observed: np.ndarray, levelled: np.ndarray, c
     )
 
 
+def _with_our_effects(table: pd.DataFrame, result: Result) -> pd.DataFrame:
+    """Give our model the effects that `tl.effects` predicts, in place of its averaged predictions."""
+    ours = blind_effects(result).unstack().reindex(pd.MultiIndex.from_frame(table[["response", "perturbation"]]))
+    is_ours = (table["method"] == OURS) & table["gamma"].isna()
+    return table.assign(effect=table["effect"].mask(is_ours, ours.to_numpy()))
+
+
 def _with_noise_floor(table: pd.DataFrame) -> pd.DataFrame:
     """Add the least error that any method leaves in a perturbation once its bias there is taken out."""
     within = table.assign(mse=(table["mse"] - table["bias"] ** 2).clip(lower=0))
@@ -116,4 +124,4 @@ def score_split(contest: Contest, is_held: np.ndarray, is_scored: np.ndarray) ->
         if gamma is None or np.isfinite(predicted).all()  # a method that fails is shown; an unstable γ is not
         for errors in [_errors(predicted, observed[:, r], levelled[:, r], labels.codes[rows])]
     ]
-    return result, _with_noise_floor(pd.concat(parts, ignore_index=True))
+    return result, _with_noise_floor(_with_our_effects(pd.concat(parts, ignore_index=True), result))
