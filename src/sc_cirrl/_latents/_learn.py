@@ -19,6 +19,4 @@ def learn_latents(
     if objective == "paper":
         return fit_paper(cells, n_latent, training, rng)
     recovery_rng, autoencoder_rng = rng.spawn(2)
-    return recover(cells, n_latent, training, recovery_rng) or fit_autoencoder(
-        cells, n_latent, training, autoencoder_rng
-    )
+    return recover(cells, n_latent, recovery_rng) or fit_autoencoder(cells, n_latent, training, autoencoder_rng)

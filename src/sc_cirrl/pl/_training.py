@@ -23,8 +23,6 @@ _HISTORY_NAMES = {
     "loss": "loss of the latents",
     "dpa": "L_DPA",
     "prior": "L_G",
-    "reconstruction": "decoder's error",
-    "non_gaussianity": "non-Gaussianity",
     "response": "response MSE / variance",
 }
 

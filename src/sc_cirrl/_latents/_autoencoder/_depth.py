@@ -24,7 +24,7 @@ class DepthTrend:
 
     @classmethod
     def fit(cls, cells: Cells) -> "DepthTrend":
-        """Fit within environments, so that the effect of a perturbation that also moves depth stays out of the slope."""
+        """Fit within environments, so that a perturbation that also moves depth does not bias the slope."""
         depth = cells.depth[:, :1]
         low, median, high = np.quantile(depth, [0.1, 0.5, 0.9], axis=0).reshape(3, -1)
         limits = median + np.outer([-1, 1], _MAX_DEVIATIONS * (high - low) / (2 * ndtri(0.9)))

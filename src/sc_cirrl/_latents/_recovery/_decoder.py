@@ -60,10 +60,3 @@ def residuals(z: np.ndarray, x: np.ndarray, rng: np.random.Generator | None) -> 
         features.append(soft_kinks(z @ directions - corners, KINK_ROUNDING))
     design = np.hstack(features)
     return (x - design @ _least_squares(design, x)) * np.sqrt(n / max(n - design.shape[1], 1))
-
-
-def energy_loss(z: np.ndarray, x: np.ndarray, rng: np.random.Generator) -> float:
-    """L_DPA of the decoder that adds another cell's residual to the fitted mean: half their mean distance."""
-    rows = rng.permutation(len(z))
-    left = residuals(z[rows].astype(float), x[rows].astype(float), rng)
-    return float(np.linalg.norm(left - np.roll(left, 1, axis=0), axis=1).mean() / 2)

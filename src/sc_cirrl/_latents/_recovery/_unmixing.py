@@ -1,15 +1,12 @@
 """Turning a chart of the cells' surface into latents that are Gaussian in every environment."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 
-from sc_cirrl._latents._encoders import soft_kinks
-from sc_cirrl._latents._recovery._decoder import KINK_ROUNDING, residuals
 from sc_cirrl._latents._recovery._gaussianity import Gaussianity, equal_groups, standardise
-from sc_cirrl._latents._recovery._manifold import lbfgs
-from sc_cirrl._utils._linear import principal_axes
+from sc_cirrl._latents._recovery._lbfgs import Minimum, lbfgs
 from sc_cirrl._utils._settings import Training
 from sc_cirrl._utils._training import Losses, Weights, descend, tensor, threads
 
@@ -17,50 +14,7 @@ _N_RESTARTS, _N_POLISHED = 16, 3
 #: Charts whose least canonical correlation is above this count as one.
 _SAME_CHART = 0.97
 _CELLS_PER_STEP = 750
-_RECONSTRUCTION_WEIGHT = 3.0
-_BENDS_PER_LATENT, _MAX_BENDS = 12, 48
-_BEND_PENALTY, _BEND_STEPS = 0.1, 120
-
-
-@dataclass(frozen=True)
-class Bends:
-    """Smooth nonlinear features of whitened cells, uncorrelated with the cells' own coordinates."""
-
-    kink_weight: np.ndarray
-    kink_bias: np.ndarray
-    #: Maps (kinks, coordinates, 1) to the features.
-    mixing: np.ndarray
-    #: How sharply each feature bends, from 1.
-    roughness: np.ndarray
-
-    @classmethod
-    def along(cls, u: np.ndarray, chart: np.ndarray, rng: np.random.Generator) -> "Bends":
-        n_bends = int(np.clip(_BENDS_PER_LATENT * chart.shape[1], 2 * _BENDS_PER_LATENT, _MAX_BENDS))
-        n_kinks = 4 * n_bends
-        weight = chart @ rng.normal(size=(chart.shape[1], n_kinks))
-        weight /= np.linalg.norm(weight, axis=0)
-        bias = rng.normal(0, 0.8, n_kinks)
-        kinks, linear = soft_kinks(u @ weight + bias, KINK_ROUNDING), np.column_stack([u, np.ones(len(u))])
-        projection = linear.T @ kinks / len(u)
-        values, axes = principal_axes(np.cov(kinks - linear @ projection, rowvar=False), n_bends)
-        keep = values > 1e-5 * values[0]
-        mixing = np.vstack([np.eye(n_kinks), -projection]) @ (axes[:, keep] / np.sqrt(values[keep]))
-        return cls(weight, bias, mixing, values[0] / values[keep])
-
-    def __call__(self, u: np.ndarray) -> np.ndarray:
-        kinks = soft_kinks(u @ self.kink_weight + self.kink_bias, KINK_ROUNDING)
-        return np.column_stack([kinks, u, np.ones(len(u))]) @ self.mixing
-
-
-@dataclass(frozen=True)
-class Bent:
-    """Latents u @ linear + bends(u) @ nonlinear, the non-Gaussianity on the way there, and the final loss."""
-
-    bends: Bends
-    linear: np.ndarray
-    nonlinear: np.ndarray
-    trace: list[float]
-    loss: float
+RECONSTRUCTION_WEIGHT = 3.0
 
 
 @dataclass(frozen=True)
@@ -112,9 +66,9 @@ class Unmixing:
             decoder = torch.linalg.solve(gram, (features.mT @ u.flatten(0, 1)).double()).float()
         reconstruction = (features @ decoder - u.flatten(0, 1)).square().mean((1, 2))
         gaussianity = self._non_gaussianity(z.view(len(z), *u.shape[:2], -1), groups)
-        return {"loss": gaussianity.log() + _RECONSTRUCTION_WEIGHT * reconstruction, "gaussianity": gaussianity}
+        return {"loss": gaussianity.log() + RECONSTRUCTION_WEIGHT * reconstruction, "gaussianity": gaussianity}
 
-    def search(self, chart: np.ndarray, training: Training, rng: np.random.Generator) -> list[np.ndarray]:
+    def search(self, chart: np.ndarray, rng: np.random.Generator) -> list[Minimum]:
         """The best few linear charts, best first, from many starts trained together on a few groups a step."""
         rank, n_latent = chart.shape
         starts = rng.normal(size=(_N_RESTARTS, rank, n_latent)) * np.exp(-np.arange(rank) / (2 * n_latent))[:, None]
@@ -124,29 +78,27 @@ class Unmixing:
         def losses(weights: Weights) -> Losses:
             return self._losses(weights["chart"], rng.choice(len(self.env), n_groups, replace=False))
 
-        training = Training()
         found = descend(
             {"chart": np.linalg.qr(starts).Q},
             losses,
             n_steps=150,
             learning_rate=0.1,
-            training=training,
+            training=Training(),
             device=torch.device("cpu"),
         )
         candidates = np.linalg.qr(np.concatenate([chart[None], found.weights["chart"]])).Q
         distinct: list[np.ndarray] = []
-        for candidate in self._ranked(list(candidates)):
+        for candidate in sorted(candidates, key=self._loss):
             if all(np.linalg.norm(candidate.T @ other, -2) < _SAME_CHART for other in distinct):
                 distinct.append(candidate)
-        return self._ranked([self.polish(candidate, 25) for candidate in distinct[:_N_POLISHED]])
+        polished = [self.polish(candidate, 25) for candidate in distinct[:_N_POLISHED]]
+        return sorted(polished, key=lambda minimum: self._loss(minimum.point))
 
-    def _ranked(self, charts: list[np.ndarray]) -> list[np.ndarray]:
+    def _loss(self, chart: np.ndarray) -> float:
         with threads(1):
-            return sorted(charts, key=lambda chart: self._losses(tensor(chart[None]))["loss"].item())
+            return self._losses(tensor(chart[None]))["loss"].item()
 
-    def polish(
-        self, chart: np.ndarray, n_steps: int, penalty: np.ndarray | float = 0.0, trace: list[float] | None = None
-    ) -> np.ndarray:
+    def polish(self, chart: np.ndarray, n_steps: int, penalty: np.ndarray | float = 0.0) -> Minimum:
         """Minimise non-Gaussianity on all the cells, with a ridge `penalty` on each coordinate's weight."""
         penalties = tensor(np.reshape(penalty, (-1, 1)))
 
@@ -154,29 +106,8 @@ class Unmixing:
             weights = tensor(values).requires_grad_()
             score = self._non_gaussianity((self.u @ weights)[None])[0]
             loss = (score + torch.linalg.solve(weights.T @ weights, weights.T @ (penalties * weights)).trace()).log()
-            if trace is not None:
-                trace.append(score.item())
             return loss.item(), torch.autograd.grad(loss, weights)[0].double().numpy()
 
         with threads(1):
-            return np.linalg.qr(lbfgs(objective, chart, n_steps)).Q
-
-    def bend(self, u: np.ndarray, chart: np.ndarray, rng: np.random.Generator) -> "Bent":
-        """Let the latents depend on nonlinear features too."""
-        bends = Bends.along(u, chart, rng)
-        features = np.hstack([u, bends(u)])
-        start = np.vstack([chart, np.zeros((len(bends.roughness), chart.shape[1]))])
-        penalty = np.append(np.zeros(len(chart)), _BEND_PENALTY * bends.roughness * 10_000 / self.rows.size)
-        trace: list[float] = []
-        wide = replace(self, u=tensor(features[self.rows])).polish(start, _BEND_STEPS, penalty, trace)
-        left = residuals(features @ wide, u, rng)
-        loss = (
-            np.log(self.non_gaussianity(features @ wide) + (penalty @ wide**2).sum())
-            + _RECONSTRUCTION_WEIGHT * left.var()
-        )
-        return Bent(bends, wide[: len(chart)], wide[len(chart) :], trace, loss)
-
-    def best_bent(self, u: np.ndarray, charts: list[np.ndarray], rng: np.random.Generator) -> "Bent":
-        """Bend each chart, as the best linear one need not bend best; then bend the winner's linear part afresh."""
-        best = min((self.bend(u, chart, rng) for chart in charts), key=lambda bent: bent.loss)
-        return min(best, self.bend(u, np.linalg.qr(best.linear).Q, rng), key=lambda bent: bent.loss)
+            found = lbfgs(objective, chart, n_steps)
+        return Minimum(np.linalg.qr(found.point).Q, np.exp(found.losses))
