@@ -5,7 +5,7 @@ READY := .venv/.ready
 .PHONY: demo test lint docs tutorials
 
 demo: $(READY)
-	$(BIN)/sc-cirrl demo
+	@$(BIN)/sc-cirrl demo
 
 # One thread for each test process: OpenMP threads that share cores spend their time waiting for each other.
 test: lint

@@ -1,116 +1,116 @@
-"""One self-contained HTML page about a run."""
+"""What a report says, in the order in which a biologist asks: the hits, the map, and how far to trust them."""
 
-import base64
-import io
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
-from functools import partial
-from importlib.metadata import version
-from typing import Any
+from collections.abc import Iterator
+from dataclasses import replace
 
+import numpy as np
 import pandas as pd
-from anndata import AnnData
 
 from sc_cirrl import get, pl
-from sc_cirrl._store._slots import read_model
+from sc_cirrl.cli._findings import Findings, flat
+from sc_cirrl.cli._page import MAX_ROWS, Part, html, image
 
-_MAX_ROWS = 60
-
-
-@dataclass
-class Section:
-    """All that is known about one response."""
-
-    response: str
-    adata: AnnData | None
-    key: str | None
-    tables: dict[str, pd.DataFrame]
-    notes: list[str] = field(default_factory=list)
+_FDR = 0.05
+#: Up to this many responses, each gets plots of its own.
+_FEW = 3
+_HIT_COLUMNS = ["response", "perturbation", "n_cells", "n_measured", "effect", "effect_low", "effect_high", "padj"]
 
 
-def _image(draw: Callable[..., Any]) -> str:
-    import matplotlib.pyplot as plt
-
-    figure, buffer = draw(show=False, return_fig=True), io.BytesIO()
-    figure.savefig(buffer, format="png", dpi=110)
-    plt.close(figure)
-    return base64.b64encode(buffer.getvalue()).decode()
+def _first_rows(table: pd.DataFrame, name: str) -> str:
+    return f" The first {MAX_ROWS} are listed; {name}.csv has all." * (len(table) > MAX_ROWS)
 
 
-def _html(table: pd.DataFrame) -> str:
-    return (
-        table.head(_MAX_ROWS)
-        .reset_index()
-        .to_html(index=False, border=0, float_format="{:.4g}".format, na_rep="", escape=True)
+def _hits(findings: Findings) -> Part:
+    title = "Which perturbations change " + (findings.responses[0] if len(findings.responses) == 1 else "the responses")
+    if "effects" in findings.missing:
+        return Part(title, [findings.missing["effects"]])
+    effects = findings.tables["effects"]
+    hits = effects[effects["padj"] < _FDR].sort_values("effect", key=np.abs, ascending=False)
+    text = (
+        f"{hits['perturbation'].nunique():,} of {effects['perturbation'].nunique():,} perturbations have an effect "
+        f"at a false discovery rate of {_FDR:.0%}"
     )
-
-
-def _choices(adata: AnnData, key: str | None) -> dict[str, str]:
-    model = read_model(adata, key)
-    head, transform = model.head, model.features.transform
-    scaling = f"scaled to a depth of {transform.target_sum:,.0f}" if transform.target_sum else "not rescaled"
-    caveat = (
-        ""
-        if head.worst_case_holds
-        else " (no bound here: in some direction the perturbed cells vary less than the controls)"
+    if len(findings.responses) > 1:
+        text += f", on {hits['response'].nunique():,} of {len(findings.responses):,} responses"
+    meaning = (
+        "An effect is the perturbation's mean response less the controls', with a 90% interval. Where no cell was "
+        "measured (n_measured), it is predicted from the cells' genes, and the interval includes the model's error."
     )
-    bound = get.risk_bound(adata, key=key)
-    return {
-        "Recipe": model.recipe,
-        "Controls": model.labelling.control_name,
-        "Predictors": f"{model.features.n_predictors:,}; {scaling}{', then log1p' * transform.log}",
-        "Batches": "none" if model.batches is None else f"{len(model.batches.names):,}, each centred on its controls",
-        "Latents": str(len(model.coef)),
-        "γ": f"{model.gamma:g}",
-        "Mean MSE on left-out perturbations": f"{head.left_out_mse(model.gamma).mean():.4g}",
-        "The same for the mean response": f"{head.left_out_mse_of_mean().mean():.4g}",
-        "MSE that 90% of new perturbations stay under": f"{bound:.4g}"
-        if bound < float("inf")
-        else "too few perturbations to say",
-        "Worst-case MSE over shifts of radius γ": f"{head.worst_case_risk(model.gamma):.4g}{caveat}",
-    }
+    lines = [f"{text}.{_first_rows(hits, 'effects')}", meaning]
+    return Part(title, lines, images=[image(pl.effects, effects)], table=html(hits[_HIT_COLUMNS]))
 
 
-def _parts(section: Section) -> Iterator[dict[str, Any]]:
-    tables, adata, key = section.tables, section.adata, section.key
-    if "comparison" in tables:
-        rows = tables["comparison"].reset_index()
-        images = [_image(partial(pl.compare, rows, paired=paired)) for paired in (False, True)]
-        yield {
-            "title": "Against baselines",
-            "text": get.verdict(rows),
-            "table": _html(tables["summary"]),
-            "images": images,
-        }
-    if adata is None:
-        return
-
-    def plots(*functions: Callable[..., Any]) -> list[str]:
-        return [_image(partial(function, adata, key=key)) for function in functions]
-
-    used = (
-        read_model(adata, key).environments.groupby("split", observed=True)["n_cells"].agg(groups="size", cells="sum")
+def _map(findings: Findings) -> Part:
+    title = "Which perturbations are alike"
+    if "perturbations" in findings.missing:
+        return Part(title, [findings.missing["perturbations"]])
+    tested = findings.tables["perturbations"].dropna(subset="padj")
+    text = (
+        f"{(tested['padj'] < _FDR).sum():,} of {len(tested):,} perturbations move the cells' state away from the "
+        "controls'. Those that move it in one direction form a block. perturbations.csv has each one's distance."
     )
-    yield {"title": "Cells in the fit", "text": f"{adata.n_obs:,} cells were predicted.", "table": _html(used)}
-    yield {"title": "Choices and risks", "facts": _choices(adata, key), "images": plots(pl.elbow, pl.history)}
-    if "errors" in tables:
-        yield {
-            "title": "Errors",
-            "text": f"The worst perturbations come first; errors.csv has all {len(tables['errors']):,} rows.",
-            "images": plots(pl.ood_mse, pl.gamma_path),
-            "table": _html(tables["errors"].sort_values("mse", ascending=False)),
-        }
-    yield {"title": "Genes and latents", "images": plots(pl.gene_effects, *[pl.latents] * ("shifts" in tables))}
-    if "ranking" in tables:
-        text = "Where the response moves more than the cells' state explains. These are hypotheses, not causal proof."
-        yield {"title": "Outlying perturbations", "text": text, "images": plots(pl.rank_perturbations)}
+    if len(tested) < 2:
+        return Part(title, ["A map needs controls and at least two perturbations."])
+    return Part(title, [text], images=[image(pl.perturbations, findings.data, key=findings.key)])
 
 
-def render(title: str, sections: list[Section], log: list[str]) -> str:
-    from jinja2 import Environment, PackageLoader
-
-    template = Environment(loader=PackageLoader(__package__, "."), autoescape=True).get_template("report.html")
-    pages = [
-        {"response": section.response, "notes": section.notes, "parts": list(_parts(section))} for section in sections
+def _accuracy(findings: Findings) -> Part:
+    table = findings.tables["responses"].sort_values("gain", ascending=False).replace(np.inf, np.nan)
+    n_beaten = table["beats_mean"].sum()
+    outcome = "beats a constant" if n_beaten else "does not beat a constant"
+    extent = f" for {n_beaten:,} of {len(table):,} responses" if n_beaten and len(table) > 1 else ""
+    text = [
+        f"In training perturbations that it had not seen, the model {outcome}{extent}.",
+        f"gain is the share of the constant's MSE that it removes.{_first_rows(table, 'responses')}",
     ]
-    return template.render(title=title, sections=pages, log=log, version=version("sc-cirrl"))
+    meanings = {
+        "risk_bound": "risk_bound is the MSE that 90% of new perturbations like those stay under.",
+        "worst_case_risk": "worst_case_risk is the largest MSE over shifts of radius γ, where its condition holds.",
+    }
+    text += [meaning for name, meaning in meanings.items() if table[name].head(MAX_ROWS).notna().any()]
+    return Part("How well each cell is predicted", [" ".join(text)], table=html(table))
+
+
+def _baselines(comparison: pd.DataFrame) -> Part:
+    responses = list(comparison["response"].unique())
+    part = Part("Against baselines", get.verdict(comparison).splitlines())
+    if len(responses) > _FEW:
+        return part
+    images = [image(pl.compare, comparison, response=name, effects=on) for name in responses for on in (True, False)]
+    summary = flat(get.summary(comparison), responses)
+    return replace(part, images=images, table=html(summary.drop(columns=summary.filter(like="difference"))))
+
+
+def _one_response(findings: Findings, response: str) -> Part:
+    errors = findings.tables.get("errors")
+    is_measured = errors is not None and response in set(errors["response"])
+    plots = [pl.ood_mse, pl.gamma_path] * is_measured + [pl.gene_effects]
+    images = [image(plot, findings.data, response=response, key=findings.key) for plot in plots]
+    return Part(f"{response}: {'errors, γ and ' * is_measured}genes", images=images, is_detail=True)
+
+
+def _choices(findings: Findings) -> Part:
+    facts = get.settings(findings.data, key=findings.key).to_dict()
+    facts |= {f"No {name}.csv": reason for name, reason in findings.missing.items()}
+    images = [image(plot, findings.data, key=findings.key) for plot in (pl.elbow, pl.history)]
+    return Part("What the fit found and chose", facts=facts, images=images, is_detail=True)
+
+
+def _parts_of(findings: Findings) -> Iterator[Part]:
+    if findings.responses:
+        yield _hits(findings)
+    yield _map(findings)
+    if findings.responses:
+        yield _accuracy(findings)
+    if len(findings.responses) <= _FEW:
+        yield from (_one_response(findings, response) for response in findings.responses)
+    yield _choices(findings)
+
+
+def report_parts(findings: list[Findings], comparison: pd.DataFrame | None) -> list[Part]:
+    parts = [
+        replace(part, title=f"{part.title} (model {one.key})") if len(findings) > 1 else part
+        for one in findings
+        for part in _parts_of(one)
+    ]
+    return parts if comparison is None else [*parts, _baselines(comparison)]

@@ -31,10 +31,9 @@ def _cells(findings: list[Findings]) -> AnnData:
     var = pd.DataFrame([(one.key, name) for one in findings for name in one.responses], columns=["model", "response"])
     first = findings[0]
     layers = {name: np.empty((first.adata.n_obs, len(var)), np.float32) for name in ("pred", *_BOUNDS, "observed")}
-    data = {one.key: one.data for one in findings}
     for column, (key, response) in enumerate(var.itertuples(index=False)):
-        table = get.intervals(data[key], response=response, key=key)
-        table["observed"] = get.predictions(data[key], observed=True, response=response, key=key).to_numpy()
+        table = get.intervals(first.data, response=response, key=key)
+        table["observed"] = get.predictions(first.data, observed=True, response=response, key=key).to_numpy()
         for name, layer in layers.items():
             layer[:, column] = table[name]
     names = var["response"] if var["response"].is_unique else var["model"] + ":" + var["response"]
