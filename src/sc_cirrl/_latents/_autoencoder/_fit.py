@@ -20,11 +20,11 @@ _MIN_AUTO_LATENTS = 2
 
 
 def _size(programs: Programs, n_latent: int | None) -> int:
-    """The size asked for, or the least that leaves out no signal."""
-    available = len(programs.signal)
+    """The size asked for, or the least that leaves out no signal and is still a bottleneck: up to half the genes."""
+    n_genes, available = programs.weight.shape
     if n_latent is None:
-        supported = 1 + np.count_nonzero(programs.signal_left_out)
-        return int(min(max(supported, _MIN_AUTO_LATENTS), MAX_LATENTS, available))
+        supported = 1 + int(np.count_nonzero(programs.signal_left_out))
+        return min(max(min(supported, n_genes // 2), _MIN_AUTO_LATENTS), MAX_LATENTS, available)
     if n_latent > available:
         raise ValueError(
             f"n_latent={n_latent} is more than the {available} directions in which the cells vary. Lower it."
