@@ -91,7 +91,10 @@ class Factors:
 
 def shift_size(shift: np.ndarray, variance: np.ndarray, n_cells: np.ndarray | float) -> np.ndarray:
     """The mean over genes of a squared shift in standard deviations, less what sampling `n_cells` would give."""
-    return (shift**2 / variance).mean(axis=-1) - 1 / n_cells
+    # A gene that was hardly ever detected would otherwise outweigh all the rest.
+    return (
+        (shift**2 - np.multiply.outer(1 / n_cells, variance)) / np.maximum(variance, 0.2 * np.median(variance))
+    ).mean(axis=-1)
 
 
 def _few(cells: Cells) -> np.ndarray:

@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import numpy as np
 import pandas as pd
-from threadpoolctl import threadpool_limits
 
 from sc_cirrl._data import Prepared, Problem, prepare
 from sc_cirrl._effects import GeneModel
@@ -16,6 +15,7 @@ from sc_cirrl._pipeline._performance import log_performance
 from sc_cirrl._predictor import fit_predictor
 from sc_cirrl._store import Loadings, Model, Result
 from sc_cirrl._utils._cells import Cells
+from sc_cirrl._utils._cluster import one_blas_thread
 from sc_cirrl._utils._linear import linear_approximation
 from sc_cirrl._utils._messages import listing, logger
 
@@ -98,7 +98,7 @@ def _add_last_stages(
 
 
 # One BLAS thread gives the same model on any number of cores, and loses little on matrices this small.
-@threadpool_limits.wrap(1, "blas")
+@one_blas_thread()
 def fit_prepared(problem: Problem, data: Prepared, options: Options) -> Result:
     latent_rng, predictor_rng, head_rng = np.random.default_rng(options.rng).spawn(3)
     is_own, n_responses = own_environments(problem, data, options), len(problem.responses)

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from threadpoolctl import threadpool_limits
 
 from sc_cirrl._data import Labels, NewData, Screen, open_new
 from sc_cirrl._head import excess_error
 from sc_cirrl._pipeline._encoding import Encoded, LabelSums, Stages, encode, require_room_for_results
 from sc_cirrl._store import Model, Result, check_writable, find, find_all, read_model, read_result
+from sc_cirrl._utils._cluster import one_blas_thread
 from sc_cirrl._utils._messages import listing, logger
 
 
@@ -61,7 +61,7 @@ def _with_added_error(result: Result, encoded: Encoded) -> Result:
     )
 
 
-@threadpool_limits.wrap(1, "blas")
+@one_blas_thread()
 def apply_model(screen: Screen, model: Model, locations: dict[str, Any], client: Any) -> Result:
     n_cells, n_responses = screen.adata.n_obs, len(model.responses)
     require_room_for_results(n_cells, n_responses)

@@ -15,7 +15,11 @@ def _sums(known: np.ndarray, chunk: Chunk) -> tuple[np.ndarray, bool]:
 def refuse_own_centring(stream: Stream, surveyed: np.ndarray, trained: Unlevelled, obsm: str | None) -> None:
     """Means of exactly zero do not arise by chance. They are harmless only if the file holds the training cells too."""
     n_cells, spread = len(stream.cells), surveyed.std(axis=0)
-    if len(surveyed) < _MIN_CELLS or np.median(np.abs(surveyed.mean(axis=0)) - 0.2 * spread) >= 0:
+    if (
+        len(surveyed) < _MIN_CELLS
+        or not np.mean(np.abs(surveyed.mean(axis=0)) < 0.2 * spread) > 0.5
+        or np.mean(surveyed < 0) < 0.1
+    ):
         return
     sums, is_known = zip(*stream.map(lambda chunk: _sums(trained.fingerprints, chunk)), strict=True)
     # Sampling alone would leave a mean of about one standard error.

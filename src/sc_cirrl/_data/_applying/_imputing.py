@@ -21,9 +21,10 @@ def is_padding(values: np.ndarray, share_detected: np.ndarray, is_targeted: np.n
     expected = len(values) * share_detected
     relative_depth = min(n_detected.sum() / max(expected[~is_zero].sum(), 1), 1)
     is_expected = ~is_targeted & (expected * relative_depth > _EXPECTED_DETECTIONS)
-    # Another cell line silences genes too, but leaves traces of many of them.
+    # Another cell line silences genes too, but it leaves traces of some, and switches others on.
+    n_switched_on = (n_detected > 10 * expected + _EXPECTED_DETECTIONS).sum()
     n_nearly_zero = (is_expected & ~is_zero & (n_detected < 0.05 * expected * relative_depth)).sum()
-    return is_zero & is_expected & (n_nearly_zero < max(3, 0.1 * (is_zero & is_expected).sum()))
+    return is_zero & is_expected & (n_nearly_zero + n_switched_on < max(3, 0.1 * (is_zero & is_expected).sum()))
 
 
 @dataclass(frozen=True)

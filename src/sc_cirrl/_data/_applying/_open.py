@@ -9,8 +9,9 @@ from sc_cirrl._data._annotations import Annotations, annotate
 from sc_cirrl._data._applying._centring import refuse_own_centring
 from sc_cirrl._data._applying._imputing import Imputer, imputer_for
 from sc_cirrl._data._applying._levelling import Leveller, Means, levels_of_format_1
-from sc_cirrl._data._applying._locating import find_responses, new_labelling, resolve_locations
-from sc_cirrl._data._applying._reading import Predictors, read_responses
+from sc_cirrl._data._applying._locating import new_labelling, resolve_locations
+from sc_cirrl._data._applying._observed import read_responses
+from sc_cirrl._data._applying._predictors import Predictors
 from sc_cirrl._data._applying._scales import refuse_unlike
 from sc_cirrl._data._applying._shallowness import Shallowness
 from sc_cirrl._data._batches import Levels
@@ -135,7 +136,7 @@ def open_new(
         screen, where.depth_key, where.batch_key, np.empty((n_cells, 0)), np.ones(n_cells, bool)
     )
     predictors = Predictors.of(screen, schema, where, cells, labels)
-    responses, cells = read_responses(screen, schema, where, find_responses(screen, schema, where), predictors, cells)
+    responses, cells = read_responses(screen, schema, where, predictors, cells)
 
     chunker = _chunker(schema, predictors, responses)
     stream = Stream(predictors.source.matrix.on(client), cells, chunker)

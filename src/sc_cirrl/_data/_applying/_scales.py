@@ -12,6 +12,7 @@ from sc_cirrl._data._values._transform import Scale
 
 #: From this many cells on, the genes' means are sure enough to compare.
 _CELLS_FOR_MEANS = 30
+_MIN_CELLS = 5
 
 
 def refuse_scale(given: object, panel: Panel) -> NoReturn:
@@ -32,44 +33,40 @@ class Match:
     assumes_total: bool = False
 
 
-def _own_scaling(trained: Scale, new: Scale, values: np.ndarray) -> Scale | None:
-    """How data were scaled gene by gene: as the training data were, or on their own. `None` if that does not show."""
+def _gene_scaling(trained: Scale, survey: Survey, used: np.ndarray) -> Scale | None:
+    """For a model of values scaled gene by gene: its own scaling, or the one that the new data got on their own."""
+    new = survey.scale
     assert trained.floor is not None and trained.spread is not None and trained.is_exact is not None
-    has_same_zeros = np.mean(np.abs(values - trained.floor) < 1e-5) > 0.02
+    has_same_zeros = np.mean(np.abs(survey.values[:, used] - trained.floor[used]) < 1e-5) > 0.02
     if new.floor is None or new.spread is None or new.is_exact is None or new.curve != trained.curve:
         return trained if has_same_zeros and new.curve == "unknown" else None
     is_exact = trained.is_exact & new.is_exact
-    if has_same_zeros and np.median(np.abs(new.spread / trained.spread - 1)[is_exact]) < 1e-3:
+    if has_same_zeros and np.median(np.abs(new.spread / trained.spread - 1)[used]) < 1e-3:
         return trained
-    return replace(
-        trained,
-        floor=np.where(is_exact, new.floor, trained.floor),
-        spread=np.where(is_exact, new.spread, trained.spread),
-    )
+    floor, spread = np.where(is_exact, new.floor, trained.floor), np.where(is_exact, new.spread, trained.spread)
+    return replace(trained, floor=floor, spread=spread)
 
 
-def _stored_scale(panel: Panel, reader: Reader, survey: Survey) -> Scale:
-    """The scale to read the new values by: the fit's, unless they plainly have another that can be undone."""
-    trained, new = reader.transform.stored, survey.scale
-    used = np.union1d(reader.columns, reader.depth_columns)
+def _stored_scale(reader: Reader, survey: Survey) -> Scale | None:
+    """The scale to read new values by: the fit's, or another that they plainly have. `None` if it cannot be undone."""
+    trained, new, used = reader.transform.stored, survey.scale, np.union1d(reader.columns, reader.depth_columns)
     if not survey.values[:, used].any():
         return trained
     if trained.floor is not None:
-        if _own_scaling(trained[used], new[used], survey.values[:, used]) is None:
-            refuse_scale(new, panel)
-        is_same = _own_scaling(trained[used], new[used], survey.values[:, used]).matches(trained[used])
-        return trained if is_same else _own_scaling(trained, new, survey.values)
-    if trained.curve == "counts":
-        if new.curve != "counts" and not (new.curve == "unknown" and _may_be_counts(survey.values)):
-            refuse_scale(new, panel)
-        return trained
+        return _gene_scaling(trained, survey, used)
+    if trained.curve == "counts":  # the depth that normalising removed cannot be put back
+        return trained if new.curve == "counts" or (new.curve == "unknown" and _may_be_counts(survey.values)) else None
     if trained.curve == "unknown":
-        if new.curve == "counts" and reader.transform.target_sum is None and survey.values.size >= 5:
-            refuse_scale(new, panel)
-        return trained
-    if new.is_exact is not None and not new.is_exact[used].all():
-        refuse_scale(new, panel)
-    is_same = new.curve == trained.curve and abs(new.slope / trained.slope - 1) < 0.1 and new.floor is None
+        return (
+            None
+            if new.curve == "counts" and reader.transform.target_sum is None and survey.values.size >= 5
+            else trained
+        )
+    if new.curve == "unknown" and np.mean(survey.values[:, used] < 0) > 0.01:
+        return None
+    if new.is_exact is not None:
+        return new if new.is_exact[used].all() else None
+    is_same = new.curve == trained.curve and abs(new.slope / trained.slope - 1) < 0.1
     return trained if is_same or new.curve == "unknown" else new
 
 
@@ -80,21 +77,37 @@ def _may_be_counts(values: np.ndarray) -> bool:
     return bool(len(values) < _CELLS_FOR_MEANS and values.min() >= 0 and (is_near_whole or values.max() > 25))
 
 
+def _with_training_total(panel: Panel, reader: Reader, survey: Survey, is_gene: np.ndarray) -> Match | None:
+    """For a model that takes its values as they are: normalise the new cells, if they plainly differ in that."""
+    if len(survey.values) < _MIN_CELLS or survey.scale.curve == "unknown":
+        return None
+    has_other_total = bool(panel.total and survey.total and abs(survey.total / panel.total - 1) > 0.03)
+    if survey.is_normalised == panel.is_normalised and not has_other_total:
+        return None
+    if panel.total is None:
+        refuse_scale(f"{survey.scale} that were {'' if survey.is_normalised else 'not '}divided by depth", panel)
+    transform = replace(reader.transform, target_sum=panel.total)
+    reader = replace(reader, transform=transform, depth_columns=np.flatnonzero(is_gene), depth_share=1.0)
+    return Match(reader, is_converted=True, assumes_total=survey.total is None)
+
+
 def match_scale(panel: Panel, reader: Reader, survey: Survey, is_gene: np.ndarray) -> Match:
     """Adapt the fit's reader to the surveyed values."""
-    stored, transform = _stored_scale(panel, reader, survey), reader.transform
-    is_same = stored.matches(transform.stored)
-    converted = replace(reader, transform=replace(transform, stored=stored))
-    if transform.target_sum is not None or stored.floor is not None or transform.stored.curve in ("counts", "unknown"):
-        return Match(converted, is_converted=not is_same)
-    has_other_total = bool(panel.total and survey.total and abs(survey.total / panel.total - 1) > 0.03)
-    if is_same and not has_other_total:
-        return Match(reader)
-    if panel.total is None or (survey.total and not has_other_total):
-        return Match(converted, is_converted=True, assumes_total=panel.total is None)
-    normalised = replace(converted.transform, target_sum=panel.total)
-    reader = replace(reader, transform=normalised, depth_columns=np.flatnonzero(is_gene), depth_share=1.0)
-    return Match(reader, is_converted=True, assumes_total=survey.total is None)
+    trained = reader.transform
+    if (stored := _stored_scale(reader, survey)) is None:
+        refuse_scale("negative values, as after scaling" if survey.values.min() < 0 else survey.scale, panel)
+    is_converted, reader = (
+        not stored.matches(trained.stored),
+        replace(reader, transform=replace(trained, stored=stored)),
+    )
+    if trained.target_sum is not None or trained.stored.curve in ("counts", "unknown"):
+        return Match(reader, is_converted)
+    if trained.stored.floor is None and (match := _with_training_total(panel, reader, survey, is_gene)):
+        return match
+    is_total_known = not panel.is_normalised or bool(panel.total and survey.total)
+    return Match(
+        reader, is_converted, assumes_total=is_converted and not is_total_known and trained.stored.floor is None
+    )
 
 
 def common_factor(linear_mean: np.ndarray, trained_mean: np.ndarray) -> tuple[float, float]:
@@ -114,11 +127,11 @@ def _level_fault(linear: np.ndarray, trained: Unlevelled, present: np.ndarray, *
     if total > 4 * high or (0 < total < low / 4 and len(linear) >= _CELLS_FOR_MEANS):
         return f"{'far larger' if total > high else 'far smaller'} than any training cell's"
     if len(linear) < _CELLS_FOR_MEANS:
-        return "on a scale that so few cells cannot confirm" if is_strict else None
+        return "on another scale, and too few to confirm a conversion" if is_strict else None
     factor, scatter = common_factor(linear.mean(axis=0, dtype=float), trained_mean[present])
     # A few genes can all move together by chance or by biology; many cannot.
-    needed = (0.3, 3) if len(present) >= 30 else (0.3, 6)
-    if abs(factor) > (0.15 if is_strict else max(needed[0], needed[1] * scatter)) and len(present) >= 5:
+    tolerance = 0.15 if is_strict else max(0.3, scatter * (3 if len(present) >= 30 else 6))
+    if abs(factor) > tolerance and len(present) >= 5:
         return (
             f"about {np.exp(factor):.2g} times the training values in nearly every gene, as with another total or base"
         )
@@ -132,9 +145,6 @@ def refuse_unlike(x: np.ndarray, panel: Panel, match: Match, trained: Unlevelled
         if np.mean(x < 0) > 0.1:
             refuse_scale("often negative, as after scaling or centring", panel)
         linear = panel.transform.output[present].linear(x)
-        # What was divided by its own sum cannot be on another level.
-        if match.reader.depth_share == 1 and panel.transform.target_sum and not panel.transform.uses_depth_key:
-            return
         if fault := _level_fault(linear, trained, present, is_strict=match.assumes_total):
             refuse_scale(fault, panel)
     elif np.median(share_negative) > 0.25 and len(present) >= 10 and len(x) >= _CELLS_FOR_MEANS and x.min() >= 0:

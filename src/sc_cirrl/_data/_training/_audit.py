@@ -38,28 +38,28 @@ def _variable_genes(normaliser: Normaliser, sample: Sample, few: np.ndarray) -> 
     return np.vstack([dense(x) for x, _ in normaliser.matrix.map(reader.predictors, sample.cells[few])])
 
 
+def _audited(y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Some cells with responses, and a mark on the responses that they nearly all have: gaps would look like noise."""
+    n_known = (~np.isnan(y)).sum(axis=1)
+    measured = np.flatnonzero(n_known >= max(1, n_known.max() / 2))
+    few = measured[:: -(-len(measured) // _AUDITED_CELLS) or 1]
+    return few, (~np.isnan(y[few])).sum(axis=0) >= max(0.98 * len(few), 100)
+
+
 def audit_leaks(problem: Problem, readers: Readers, sample: Sample, cells: Cells, gene_names: np.ndarray) -> None:
     """Refuse what normalising could not close: a shared total, a score's own genes, a response's own embedding."""
-    names, is_gene = np.array(problem.responses, dtype=object), readers.kinds == "gene"
-    is_known = ~np.isnan(cells.y)
-    measured = np.flatnonzero(is_known.sum(axis=1) >= max(1, is_known.sum(axis=1).max() / 2))
-    few = measured[:: -(-len(measured) // _AUDITED_CELLS) or 1]
-    # A response that many of these cells lack would look like noise.
-    is_audited = (is_known[few].sum(axis=0) >= max(0.98 * len(few), 100)) & (np.nan_to_num(cells.y[few]).any(axis=0))
-    if (key := problem.selection.obsm) is not None:
-        if readers.response_normaliser is not None and (is_audited := is_audited & is_gene).any():
-            genes = _variable_genes(readers.response_normaliser, sample, few)
-            refuse_embedded(cells.x[few], genes, cells.y[few][:, is_audited], list(names[is_audited]), key)
+    names, selection, survey = np.array(problem.responses, dtype=object), problem.selection, readers.normaliser.survey
+    few, is_audited = _audited(cells.y)
+    genes, others = is_audited & (readers.kinds == "gene"), is_audited & (readers.kinds != "gene")
+    x, y = cells.x[few], cells.y[few]
+    if selection.obsm is not None:
+        if genes.any() and readers.response_normaliser is not None:
+            beside = _variable_genes(readers.response_normaliser, sample, few)
+            refuse_embedded(x, beside, y[:, genes], names[genes], selection.obsm)
         return
-    # Counts were normalised here, without the responses. With `transform="none"` the user vouches for the values.
-    is_audited &= ~is_gene | (
-        readers.predictors.transform.stored.curve != "counts" and problem.selection.transform != "none"
-    )
-    if not is_audited.any():
-        return
-    fits = regressions(cells.x[few], cells.y[few][:, is_audited])
-    for name, of_gene, fit in zip(names[is_audited], is_gene[is_audited], fits, strict=True):
-        if of_gene:
-            refuse_shared_total(fit, name)
-        else:
-            refuse_own_genes(fit, name, gene_names, is_sequencing=readers.normaliser.survey.is_sequencing)
+    # With `transform="none"`, the user vouches for the values.
+    if genes.any() and survey.scale.curve == "unknown" and selection.transform == "auto":
+        refuse_shared_total(x, y[:, genes], names[genes])
+    if others.any():
+        for name, fit in zip(names[others], regressions(x, y[:, others]), strict=True):
+            refuse_own_genes(fit, name, gene_names, is_sequencing=survey.is_sequencing)

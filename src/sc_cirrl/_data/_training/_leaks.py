@@ -9,6 +9,8 @@ from sc_cirrl._utils._linear import column_scale
 from sc_cirrl._utils._messages import listing
 
 _CELLS_FOR_EACH_GENE = 3
+#: The squared partial correlations that are negative, less the others. Real screens reach 0.1, and a leak 1 to 100.
+_SHARED_TOTAL = 0.3
 
 
 @dataclass(frozen=True)
@@ -56,13 +58,25 @@ def regressions(x: np.ndarray, y: np.ndarray) -> list[Regression]:
     return [Regression(genes, c / scale[genes], own, float(r), len(x)) for c, r in zip(coef.T, residual, strict=True)]
 
 
-def refuse_shared_total(fit: Regression, response: str) -> None:
-    """Refuse a gene that falls as nearly every other gene rises, the rest held fixed: they share a total."""
-    if len(fit.genes) >= 20 and np.mean(fit.t < 0) > 0.8 and np.median(fit.t) < -1.5:
-        raise ValueError(
-            f"The other genes give {response!r} away: it falls as nearly each of them rises, as when cells were "
-            "normalised or centred with it (Pearson residuals, centred logs). Fit on the counts, with `layer=`."
-        )
+def _shares_a_total(fit: Regression) -> bool:
+    """Whether the response falls as many genes rise, the rest held fixed, and rises with hardly any."""
+    partial_r2 = fit.t**2 / (fit.t**2 + fit.n_cells)
+    n_falling, n_rising = (fit.t < -2.5).sum(), (fit.t > 2.5).sum()
+    is_one_sided = n_falling >= 3 if n_rising == 0 else n_falling >= max(4 * n_rising, 15)
+    return bool(is_one_sided and -np.sign(fit.t) @ partial_r2 > _SHARED_TOTAL)
+
+
+def refuse_shared_total(x: np.ndarray, y: np.ndarray, responses: np.ndarray) -> None:
+    """For values of an unknown scale: refuse a constant weighted sum, of the values or of their exponentials."""
+    x, y = x - x.mean(axis=0), y - np.nanmean(y, axis=0)
+    views = [(x, y), *((np.exp(np.clip(slope * x, -8, 8)), np.exp(np.clip(slope * y, -8, 8))) for slope in (0.6, 1))]
+    for view in views:
+        if (is_shared := np.array([_shares_a_total(fit) for fit in regressions(*view)])).any():
+            raise ValueError(
+                f"The other genes give {listing(responses[is_shared])} away: the cells were normalised or centred with "
+                "it, in a way that cannot be undone, as with Pearson residuals, centred logs or `regress_out`. "
+                "Fit on the counts or on their normalised logs, with `layer=`."
+            )
 
 
 def _is_an_average(weights: np.ndarray, at_least: int, tolerance: float) -> bool:
@@ -88,7 +102,7 @@ def refuse_own_genes(fit: Regression, response: str, names: np.ndarray, *, is_se
         )
 
 
-def refuse_embedded(embedding: np.ndarray, genes: np.ndarray, y: np.ndarray, responses: list[str], key: str) -> None:
+def refuse_embedded(embedding: np.ndarray, genes: np.ndarray, y: np.ndarray, responses: np.ndarray, key: str) -> None:
     """Refuse an embedding that knows a gene's own noise: most of what the other genes leave unexplained."""
     alone, together = regressions(genes, y), regressions(np.hstack([embedding, genes]), y)
     pairs = zip(responses, alone, together, strict=True)

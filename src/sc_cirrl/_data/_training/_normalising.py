@@ -75,17 +75,12 @@ class Normaliser:
         n_tied, n_tied_without = (np.unique(sums, return_counts=True)[1].max() for sums in (totals, without))
         return bool(n_tied > max(0.2 * len(totals), 1.5 * n_tied_without, 20))
 
-    def _refuse_open_leak(self, others: np.ndarray) -> None:
-        """Refuse a constant total that normalising again would not hide, as it shows in the values themselves."""
-        curve = self.survey.scale.curve
-        if not len(self.responses) or curve not in ("counts", "unknown") or self.selection.transform == "none":
-            return
-        is_leaked = self._leak(others) > (_CERTAIN_LEAK if curve == "counts" or len(others) >= 20 else 0.9)
-        if is_leaked.any() or (curve == "counts" and self._is_downsampled(others)):
-            how = "downsampled" if curve == "counts" else "normalised or centred"
+    def _refuse_downsampled(self, others: np.ndarray) -> None:
+        """Normalising again would not hide a constant total of counts, as their sum shows in the values themselves."""
+        if self._leak(others).max() > _CERTAIN_LEAK or self._is_downsampled(others):
             raise ValueError(
-                f"Cells were {how} to a total that includes {listing(self.columns.symbols[self.responses])}, so the "
-                "other genes give the response away. Fit on the original counts, with `layer=`."
+                f"Cells were downsampled to a total that includes {listing(self.columns.symbols[self.responses])}, so "
+                "the other genes give the response away. Fit on the original counts, with `layer=`."
             )
 
     def _scaled_to_median(self, reader: Reader, stored: Scale, output: Scale, *, by_key: bool = False) -> Reader:
@@ -117,19 +112,22 @@ class Normaliser:
             return replace(reader, transform=Transform(straight, LOG))
         return reader
 
+    def _has_response_in_total(self, others: np.ndarray) -> bool:
+        # The spreads of a few scaled genes are rough, which would hide a constant total from the test.
+        is_hidden = self.survey.scale.floor is not None and self.survey.is_normalised
+        return len(self.responses) > 0 and (is_hidden or self._leak(others).max() > _TOLERATED_LEAK)
+
     def predictors(self, candidates: np.ndarray) -> Reader:
         """Values that were normalised with a response in the total are normalised again, among the candidates."""
-        self._refuse_open_leak(candidates)
         reader, scale, name = self._by_name(candidates, candidates), self.survey.scale, self.selection.transform
-        if name == "none" or scale.curve in ("counts", "unknown") or reader.transform.target_sum is not None:
-            return reader
-        if name == "log1p" and not scale.is_straight:
+        if scale.curve == "counts" and len(self.responses) and name != "none":
+            self._refuse_downsampled(candidates)
+        if scale.curve in ("counts", "unknown") or not (name == "auto" or (name == "log1p" and scale.is_straight)):
             return reader
         output = LOG if name == "log1p" else Scale(scale.curve, scale.slope)
-        # The spreads of a few scaled genes are rough, which would hide a constant total from the test.
-        if len(self.responses) and (scale.floor is not None or self._leak(candidates).max() > _TOLERATED_LEAK):
+        if self._has_response_in_total(candidates):
             logger.info(
-                "Cells were normalised with the response in their total; renormalising the predictors without it."
+                "Cells were normalised with the response in their total. Renormalising the predictors without it."
             )
             return self._scaled_to_median(reader, scale, output)
         return replace(reader, transform=Transform(scale, output))
@@ -140,4 +138,4 @@ class Normaliser:
         return self._by_name(self.responses, others)
 
     def panel(self, reader: Reader) -> Panel:
-        return Panel.of(reader, self.columns, self.survey.linear.mean(axis=0), self.survey.total)
+        return Panel.of(reader, self.columns, self.survey)

@@ -9,7 +9,7 @@ from sc_cirrl._data._problem import Problem
 from sc_cirrl._data._stream import ResponseReader
 from sc_cirrl._data._training._normalising import Normaliser
 from sc_cirrl._data._training._sampling import Sample
-from sc_cirrl._data._values._depth import DepthSummary, least_positive
+from sc_cirrl._data._values._depth import DepthSummary
 from sc_cirrl._data._values._identify import are_counts
 from sc_cirrl._data._values._reader import Panel, Reader
 from sc_cirrl._data._values._transform import Transform
@@ -39,8 +39,7 @@ class Readers:
             return DepthSummary(genes, "divisor", transform.output)
         if not survey.is_sequencing or transform.output.floor is not None:
             return None
-        low, high = np.quantile(np.minimum(least_positive(survey.linear), 1e30), [0.2, 0.8])
-        return DepthSummary(genes, "unit" if high > 1.01 * low else "total", transform.output)
+        return DepthSummary(genes, "unit" if survey.is_normalised else "total", transform.output)
 
 
 def _with_logged_counts(problem: Problem, sample: Sample) -> tuple[np.ndarray, Annotations]:

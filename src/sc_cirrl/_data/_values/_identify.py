@@ -22,13 +22,13 @@ def are_counts(values: np.ndarray) -> bool:
     return bool(values.min(initial=0) >= 0 and np.count_nonzero(positive == np.rint(positive)) >= 0.6 * len(positive))
 
 
-def constant_total(linear: np.ndarray, tolerance: float = 2e-3) -> float | None:
-    """The total that nearly all cells have, to the precision of values saved with a few digits."""
+def constant_total(linear: np.ndarray) -> float | None:
+    """The total that nearly all cells have, within what rounding or dropping rare genes would change."""
     with np.errstate(over="ignore", invalid="ignore"):
         totals = linear.sum(axis=1, dtype=float)
     if len(totals) < _MIN_CELLS or not 0 < (typical := np.median(totals)) < np.inf:
         return None
-    return float(np.float32(typical)) if np.mean(np.abs(totals / typical - 1) < tolerance) > 0.9 else None
+    return float(np.float32(typical)) if np.mean(np.abs(totals / typical - 1) < 0.01) > 0.9 else None
 
 
 def _lattice_scale(values: np.ndarray) -> Scale | None:
@@ -146,7 +146,11 @@ def identify(values: np.ndarray) -> Scale:
     if scale is not None:
         return _usual(scale)
     for scale in _USUAL_SCALES:
-        if constant_total(scale.linear(values)):
+        if (
+            values.shape[1] > 2
+            and constant_total(scale.linear(values))
+            and values.std(axis=0).max() > 0.05 * values.mean()
+        ):
             return scale
     if len(values) < _MIN_CELLS:
         return UNKNOWN

@@ -7,6 +7,7 @@ import numpy as np
 from sc_cirrl._data._annotations import Annotations
 from sc_cirrl._data._genes import Columns
 from sc_cirrl._data._storage._blocks import Block, dense, refuse_values, row_totals, take_columns
+from sc_cirrl._data._values._survey import Survey
 from sc_cirrl._data._values._transform import Transform
 
 
@@ -69,16 +70,24 @@ class Panel:
     transform: Transform
     #: The total that every training cell had been normalised to, if there was one.
     total: float | None = None
+    #: Whether the training cells came divided by their depth.
+    is_normalised: bool = True
 
     @classmethod
-    def of(cls, reader: Reader, columns: Columns, abundance: np.ndarray, total: float | None) -> "Panel":
-        """`abundance` is the mean linear value of each of the matrix's columns."""
+    def of(cls, reader: Reader, columns: Columns, survey: Survey) -> "Panel":
         counted = reader.depth_columns if reader.sums_depth else reader.depth_columns[:0]
         needed = np.append(reader.columns, np.setdiff1d(counted, reader.columns))
-        share = np.where(np.isin(needed, counted), np.maximum(abundance[needed], 1e-12), 0).astype(float)
-        share /= share.sum() or 1
+        share = np.where(
+            np.isin(needed, counted), np.maximum(survey.linear.mean(axis=0, dtype=float)[needed], 1e-12), 0
+        )
         return cls(
-            columns.ids[needed], columns.symbols[needed], len(reader.columns), share, reader.transform[needed], total
+            names=columns.ids[needed],
+            symbols=columns.symbols[needed],
+            n_read=len(reader.columns),
+            share=share / (share.sum() or 1),
+            transform=reader.transform[needed],
+            total=survey.total,
+            is_normalised=survey.is_normalised,
         )
 
     def linear(self, values: np.ndarray) -> np.ndarray:

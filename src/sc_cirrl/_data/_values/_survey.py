@@ -1,6 +1,7 @@
 """A first look at a few cells, with all their genes."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -37,9 +38,15 @@ class Survey:
         genes = slice(None) if is_gene.all() else is_gene
         scale = identify(values[:, genes])[np.maximum(np.cumsum(is_gene) - 1, 0)]
         linear = scale.linear(values)
-        # Dropping rare genes leaves a total nearly constant.
-        total = None if scale.curve in ("counts", "unknown") else constant_total(linear[:, genes], 0.01)
+        total = None if scale.curve in ("counts", "unknown") else constant_total(linear[:, genes])
         return cls(cells, values, scale, linear, total)
+
+    @cached_property
+    def is_normalised(self) -> bool:
+        """Whether cells were divided by their depth, so that the linear values are no longer whole numbers."""
+        low = self.linear[:: -(-len(self.linear) // _MIN_CELLS)]
+        low = low[(low > 0) & (low < 10)]
+        return self.scale.curve != "counts" and not (len(low) and np.mean(np.abs(low - np.rint(low)) < 0.03) > 0.7)
 
     @property
     def is_sequencing(self) -> bool:
