@@ -32,7 +32,7 @@ def headings(folder):
 
 @pytest.fixture
 def screen(counts, tmp_path):
-    relabel(counts, {"gene0": "<b>", "gene1": "$x^^$", "gene2": "=A1"}).write_h5ad(tmp_path / "screen.h5ad")
+    relabel(counts, {"gene4": "<b>", "gene1": "$x^^$", "gene2": "=A1"}).write_h5ad(tmp_path / "screen.h5ad")
     return tmp_path / "screen.h5ad"
 
 
@@ -69,7 +69,8 @@ def test_fit_then_predict_a_screen_without_the_response(screen, counts, tmp_path
 def test_a_fit_without_a_response_embeds_cells_without_labels(screen, counts, tmp_path):
     counts.obs["kept"] = np.arange(counts.n_obs) % 2 == 0
     counts.write_h5ad(screen)
-    assert run("fit", screen, "--env-key", "target", "--mask-obs", "kept", "--out", fit := tmp_path / "fit") == 0
+    fit = tmp_path / "fit"
+    assert run("fit", screen, "--env-key", "target", "--mask-obs", "kept", "--out", fit) == 0
     assert headings(fit) == ["Which perturbations are alike", "Details"]
     assert len(pd.read_csv(fit / "perturbations.csv")) == 13
     ad.AnnData(counts.X, var=counts.var).write_h5ad(bare := tmp_path / "bare.h5ad")
@@ -83,7 +84,8 @@ def test_a_panel_has_a_short_report(tmp_path, monkeypatch):
     monkeypatch.setattr(_writing, "_MAX_CSV_ROWS", 10_000)
     adata = sim.screen(n_cells=1000, n_genes=40, n_perturbations=8, n_proteins=40)
     adata.write_h5ad(path := tmp_path / "a.h5ad")
-    assert run("fit", path, "--env-key", "target", "--response", "protein", "--out", out := tmp_path / "out") == 0
+    out = tmp_path / "out"
+    assert run("fit", path, "--env-key", "target", "--response", "protein", "--out", out) == 0
     assert len(pd.read_csv(out / "effects.csv")) == 8 * 40
     assert report(out).count("<img") == 4
     assert report(out).count("<tr") <= 62
