@@ -8,7 +8,6 @@ import numpy as np
 from sc_cirrl._head._drig import Drig
 from sc_cirrl._head._sums import about
 from sc_cirrl._utils._cells import Folds
-from sc_cirrl._utils._groups import group_sums
 
 
 @dataclass(frozen=True)
@@ -102,9 +101,9 @@ class Head:
 
     def by_target(self, values: np.ndarray) -> np.ndarray:
         """Average the typical environments' values over each target's cells: its guides are one perturbation."""
-        targets, codes = np.unique(self.folds.target[self.is_typical], return_inverse=True)
-        sizes = self.sizes[self.is_typical]
-        return group_sums(sizes * values[self.is_typical], codes, len(targets)) / group_sums(sizes, codes, len(targets))
+        targets, sizes = self.folds.target[self.is_typical], self.sizes[self.is_typical]
+        n_cells = np.bincount(targets, sizes)
+        return np.bincount(targets, sizes * values[self.is_typical])[n_cells > 0] / n_cells[n_cells > 0]
 
     @property
     def target_mse(self) -> np.ndarray:
