@@ -9,8 +9,8 @@ from scipy.special import fdtrc
 from sc_cirrl._utils._groups import group_means, members
 from sc_cirrl._utils._linear import whitener
 
-#: Cells further out than this share of the controls are drawn in, so that one wild cell cannot make a hit.
-_UNCLIPPED_SHARE = 0.95
+#: Cells further out than this share of the controls are drawn in, so that a few wild cells cannot make a hit.
+_UNCLIPPED_SHARE = 0.5
 #: The test takes the first latents only, if it lacks this many controls for each.
 _CONTROLS_PER_LATENT = 3
 

@@ -49,7 +49,8 @@ def perturbations(adata: AnnData, *, key: str | None = None) -> AnnData:
         The number of cells, and `"control"`, `"train"`, `"holdout"` or `"unused"`.
     `obs["distance"]`
         The Mahalanobis distance from the controls, in standard deviations of a perturbation's cells. The part that is
-        due to sampling is taken out, so it can be compared between large and small perturbations.
+        due to sampling is taken out, so it can be compared between large and small perturbations. For a
+        weak hit that was trained on, it is somewhat high.
     `obs["pvalue"]`, `obs["padj"]`
         The test that the mean is the controls', and its Benjamini-Hochberg adjustment. Without controls among the
         cells, these and the distance are NaN.
