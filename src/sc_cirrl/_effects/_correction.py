@@ -57,10 +57,11 @@ class Corrected:
     """What to add to each perturbation's mean prediction."""
 
     value: np.ndarray
-    #: From the coefficients' uncertainty, and from the sampling noise that the correction amplifies.
-    variance: np.ndarray
+    #: The sampling variance that this adds.
+    amplified: np.ndarray
+    #: The design's, raised by the coefficients' uncertainty.
     difficulty: np.ndarray
-    #: The rest of each one's error, and what all the training perturbations say of such errors.
+    #: The model's error in each one, and what all the training perturbations say of such errors.
     error: Mixture
     model_error: ModelError
 
@@ -70,41 +71,35 @@ class Correction:
     """The posterior of the coefficients of a `Design`, and the error that remains."""
 
     coef: np.ndarray
-    #: A root of the coefficients' covariance.
+    #: A root of the coefficients' covariance, over the variance of the typical error.
     spread: np.ndarray
     error: ModelError
 
     @classmethod
     def fit(cls, rows: LeftOut) -> "Correction":
-        """Alternate between the regression and its errors, so that a perturbation with a direct effect counts little."""
-        design, residual = rows.design, rows.residual - rows.design.prior
-        noise = np.maximum(rows.variance, 0.5 * rows.cell_variance) / rows.n_cells
-        # The controls' sampling error is common to all these rows, and absent from a new perturbation's effect.
-        ones = np.ones(len(residual))
-        terms = np.column_stack([design.slopes, design.patterns, ones])
-        unknown = ModelError.unknown(rows.cell_variance)
-        errors, uncertainty = residual, noise
+        """Alternate between the regression and its leave-one-out errors, so that a direct effect counts for little."""
+        design, ones = rows.design, np.ones(len(rows.residual))
+        noise = np.maximum(rows.variance, rows.cell_variance / 2) / rows.n_cells
+        # The last term is the controls' sampling error: common to these rows, and absent from a new one's effect.
+        terms, residual = np.column_stack([design.slopes, design.patterns, ones]), rows.residual - design.prior
+        n_terms = [design.slopes.shape[1], design.patterns.shape[1], 1]
+        unknown, misses, difficulty = ModelError.unknown(rows.cell_variance), residual, design.difficulty
+        error = unknown.learn(misses, difficulty, noise, ones)
         for _ in range(_N_ROUNDS):
-            error = unknown.learn(errors, design.difficulty, uncertainty, ones)
-            prior_sd = np.sqrt(
-                np.repeat(
-                    [1, error.typical, rows.cell_variance / rows.n_controls],
-                    [design.slopes.shape[1], design.patterns.shape[1], 1],
-                )
-            )
-            weights = error.of(design.difficulty).plus(noise).given(errors, uncertainty - noise).precision
+            typical, chances = error.typical, error.of(difficulty).given(misses, noise).chances
+            weights = Mixture(error.of(design.difficulty).variances, chances).plus(noise).precision
+            prior_sd = np.repeat(np.sqrt([1, typical, rows.cell_variance / rows.n_controls]), n_terms)
             coef, spread = _posterior(terms, residual, weights, prior_sd)
             leverage = np.minimum(weights * ((terms @ spread) ** 2).sum(1), 1 - 1e-9)
-            errors = (residual - terms @ coef) / (1 - leverage)
-            uncertainty = noise + leverage / (1 - leverage) / weights
-        return cls(coef[:-1], spread[:-1], unknown.learn(errors, design.difficulty, uncertainty, ones))
+            misses = (residual - terms @ coef) / (1 - leverage)
+            difficulty = design.difficulty + leverage / (1 - leverage) / weights / typical
+            error = unknown.learn(misses, difficulty, noise, ones)
+        return cls(coef[:-1], spread[:-1] / np.sqrt(typical), error)
 
     def __call__(self, design: Design) -> Corrected:
         terms = np.hstack([design.slopes, design.patterns])
-        variance = ((terms @ self.spread) ** 2).sum(1) + design.amplified
-        return Corrected(
-            design.prior + terms @ self.coef, variance, design.difficulty, self.error.of(design.difficulty), self.error
-        )
+        value, difficulty = design.prior + terms @ self.coef, design.difficulty + ((terms @ self.spread) ** 2).sum(1)
+        return Corrected(value, design.amplified, difficulty, self.error.of(difficulty), self.error)
 
 
 def correct(left_out: LeftOut, design: Design, fold: np.ndarray, is_hidden: np.ndarray) -> Corrected:
@@ -113,7 +108,8 @@ def correct(left_out: LeftOut, design: Design, fold: np.ndarray, is_hidden: np.n
     for number in np.unique(fold[fold >= 0]):
         rows = fold == number
         part = Correction.fit(left_out.by_target(left_out.is_typical & ~is_hidden[number]))(design[rows])
-        whole.value[rows], whole.variance[rows] = part.value, part.variance
+        whole.value[rows] = part.value
+        whole.difficulty[rows] = part.difficulty * part.model_error.typical / whole.model_error.typical
         whole.error.variances[rows], whole.error.chances[rows] = part.error.variances, part.error.chances
     return whole
 

@@ -53,7 +53,7 @@ class Effects:
     @cached_property
     def _known_variance(self) -> np.ndarray:
         """The part of the correction's error that does not have heavy tails."""
-        return self.corrected.variance + self.added
+        return self.corrected.amplified + self.added
 
     @cached_property
     def blind(self) -> Estimate:

@@ -11,6 +11,8 @@ from sc_cirrl._utils._linear import principal_axes
 
 _MAX_PATTERNS = 32
 _MAX_VALUES = 2**25
+#: The squared z-score from which a gene's own slope counts.
+_CLEAR, _N_THRESHOLDINGS = 20, 8
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,9 @@ class Shifts:
     size: np.ndarray
     #: ...and how much of that is expected from sampling.
     sampled_size: np.ndarray
-    #: (perturbations, responses): what the prediction would gain if the targeted genes had followed the others.
+    #: The sum of the squared scores, each in standard deviations of a cell.
+    program_size: np.ndarray
+    #: (perturbations, programs): what the scores gained as the targeted genes were made to follow the others.
     untargeted: np.ndarray
 
 
@@ -42,13 +46,18 @@ def _within_environments(values: np.ndarray, env: np.ndarray, n_envs: int) -> tu
     return ((values - means[env]) * is_known).astype(np.float32), np.maximum(is_known.sum(0) - (shares > 0).sum(0), 1)
 
 
-def _slopes(programs: Programs, x: np.ndarray, y: np.ndarray, dof: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Regress centred responses on the programs, and on the genes. A gene's own part is shrunk by its evidence."""
-    covariance = x.T @ y / dof / programs.noise_sd[:, None]
-    shared = programs.axes.T @ covariance
-    on_programs = shared / (programs.signal + 1)[:, None]
-    own, by_chance = covariance - programs.axes @ shared, (y**2).sum(0) / dof**2
-    return on_programs, programs.axes @ on_programs + own**3 / (own**2 + 4 * by_chance + 1e-300)
+def _program_slopes(programs: Programs, x: np.ndarray, y: np.ndarray, dof: np.ndarray) -> np.ndarray:
+    """Regress centred responses on the programs, less what they owe to single genes.
+
+    A response that follows a gene's own noise, as a score of a few genes does, has no shrinkage to undo there.
+    """
+    axes, covariance = programs.axes, x.T @ y / dof / programs.noise_sd[:, None]
+    own, by_chance = covariance - axes @ (axes.T @ covariance), (y**2).sum(0) / dof**2
+    on_genes = np.zeros(own.shape)
+    for _ in range(_N_THRESHOLDINGS):
+        on_genes = own + axes @ (axes.T @ on_genes)
+        on_genes *= 1 - _CLEAR * by_chance / np.maximum(on_genes**2, _CLEAR * by_chance + 1e-300)
+    return axes.T @ covariance / (programs.signal + 1)[:, None] - axes.T @ on_genes
 
 
 def _main_directions(rows: np.ndarray) -> np.ndarray:
@@ -63,7 +72,6 @@ class GeneBasis:
 
     programs: Programs
     program_slopes: np.ndarray
-    gene_slopes: np.ndarray
     #: (genes, patterns), orthonormal.
     patterns: np.ndarray
 
@@ -73,14 +81,16 @@ class GeneBasis:
         imputed = programs.imputed(measured, targeted)
         white, n_genes = programs.whitened(imputed, OWN_SHARE), shifts.shape[1]
         of_one_cell = ((programs.signal + 1) / (programs.signal + OWN_SHARE) - 1 / OWN_SHARE).sum() / n_genes
+        scores = imputed @ programs.axes
         return Shifts(
             sampling=sampling,
-            scores=imputed @ programs.axes,
+            scores=scores,
             gain=programs.gain(imputed, sampling).astype(np.float32),
             patterns=white @ self.patterns / np.float32(n_genes**0.5),
             size=(white**2).mean(1, dtype=float),
             sampled_size=sampling * (of_one_cell + 1 / OWN_SHARE),
-            untargeted=(imputed - measured) @ self.gene_slopes,
+            program_size=scores**2 @ (1 / (programs.signal + 1)),
+            untargeted=(imputed - measured) @ programs.axes,
         )
 
 
@@ -101,10 +111,9 @@ class GeneModel:
         y, y_dof = _within_environments(cells.y[::step], env, cells.n_envs)
         dof = max(len(x) - len(np.unique(env)), 1)
         programs = Programs.fit(x.T @ x / np.float32(dof), dof)
-        program_slopes, gene_slopes = _slopes(programs, x, y, y_dof)
 
         shifts, sampling = gene_means - gene_means[0], 1 / np.maximum(n_cells, 1) + 1 / n_cells[0]
         standardised = (shifts / programs.noise_sd / np.sqrt(sampling)[:, None]).astype(np.float32)
         patterns = _main_directions(programs.whitened(programs.imputed(standardised, targeted), OWN_SHARE)[1:])
-        basis = GeneBasis(programs, program_slopes, gene_slopes.astype(np.float32), patterns)
+        basis = GeneBasis(programs, _program_slopes(programs, x, y, y_dof), patterns)
         return cls(basis, gene_means[0], basis.summarise(shifts, sampling, targeted))

@@ -2,12 +2,15 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from sc_cirrl._effects import Effects, Estimate, Grouping, Shifts
+from sc_cirrl._pipeline._batches import batch_codes
 from sc_cirrl._pipeline._correcting import Spread, corrected, summarised_shifts
+from sc_cirrl._pipeline._predicting import current_result
 from sc_cirrl._store import Result
 from sc_cirrl._utils._groups import group_means
 
@@ -25,7 +28,12 @@ class Contrasts:
     shifts: Shifts | None
 
     @classmethod
-    def of(cls, result: Result) -> "Contrasts":
+    def read(cls, data: Any, key: str | None) -> "Contrasts":
+        result = current_result(data, key)
+        return cls.of(result, batch_codes(data, key, result.model))
+
+    @classmethod
+    def of(cls, result: Result, batch: np.ndarray) -> "Contrasts":
         """`result` must be current: no label without cells, and `gene_means` of the cells that it has."""
         model, present = result.model, result.env.categories.astype(str)
         control, env_key = model.labelling.control_name, model.labelling.env_key
@@ -42,7 +50,7 @@ class Contrasts:
             raise ValueError(f"These cells are all controls ({control!r}), so there is no effect to estimate.")
         labels = present.drop(control).insert(0, control).rename("perturbation")
         group = np.append(labels.get_indexer(present), -1)[result.env.codes]
-        grouping = Grouping(group, np.zeros(len(group), int), len(labels))
+        grouping = Grouping(group, batch, len(labels))
         return cls(result, labels, grouping, summarised_shifts(model, labels))
 
     @cached_property
@@ -91,8 +99,8 @@ class Contrasts:
 
 
 def blind_effects(result: Result) -> pd.DataFrame:
-    """Perturbations × responses: the effects estimated from no measured cell."""
-    contrasts, responses = Contrasts.of(result), result.model.responses
+    """Perturbations × responses: the effects estimated from no measured cell, with batches only as the fit levelled them."""
+    contrasts, responses = Contrasts.of(result, np.zeros(len(result.env), int)), result.model.responses
     values = {name: contrasts.effects(r).blind.value for r, name in enumerate(responses)}
     return pd.DataFrame(values, contrasts.labels).iloc[1:]
 

@@ -7,7 +7,6 @@ from threadpoolctl import threadpool_limits
 
 from sc_cirrl._head import check_level
 from sc_cirrl._pipeline._effects import Contrasts, tested
-from sc_cirrl._pipeline._predicting import current_result
 
 
 def _table(contrasts: Contrasts, response: int, level: float) -> pd.DataFrame:
@@ -80,8 +79,8 @@ def effects(
     (20, 0)
     """
     check_level(level)
-    result = current_result(adata, key)
-    positions, contrasts = result.model.positions(response), Contrasts.of(result)
+    contrasts = Contrasts.read(adata, key)
+    model = contrasts.result.model
     with threadpool_limits(1, "blas"):
-        tables = {result.model.responses[r]: _table(contrasts, r, level) for r in positions}
+        tables = {model.responses[r]: _table(contrasts, r, level) for r in model.positions(response)}
     return pd.concat(tables, names=["response"]).reset_index()

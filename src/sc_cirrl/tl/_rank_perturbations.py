@@ -8,7 +8,6 @@ from threadpoolctl import threadpool_limits
 
 from sc_cirrl._head import check_level
 from sc_cirrl._pipeline._effects import Contrasts, tested
-from sc_cirrl._pipeline._predicting import current_result
 from sc_cirrl.get._tables import by_response, describe
 
 
@@ -63,6 +62,6 @@ def rank_perturbations(
     'gene3'
     """
     check_level(level)
-    result = current_result(adata, key)
+    contrasts = Contrasts.read(adata, key)
     with threadpool_limits(1, "blas"):
-        return by_response(result.model, response, partial(_ranking, Contrasts.of(result), level))
+        return by_response(contrasts.result.model, response, partial(_ranking, contrasts, level))
