@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test lint docs tutorials
+.PHONY: demo test lint docs tutorials refresh-tutorials
 
 demo: $(READY)
 	@$(BIN)/sc-cirrl demo
@@ -21,6 +21,9 @@ docs: $(READY)
 
 tutorials: $(READY)
 	$(BIN)/python tutorials/run.py
+
+refresh-tutorials: $(READY)
+	$(BIN)/python tutorials/run.py --refresh
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

@@ -15,9 +15,7 @@ autodoc_typehints = "none"
 napoleon_custom_sections = [("Returns", "notes_style")]
 nb_execution_mode = "off"
 
-# The tutorials appear with their outputs once `make tutorials` has run, and without them before.
+# Sphinx reads only below this folder. The tutorials are shown with the outputs that they were committed with.
 docs = Path(__file__).parent
-(docs / "generated").mkdir(exist_ok=True)
-for notebook in (docs.parent / "tutorials").glob("*.ipynb"):
-    executed = docs.parent / "build" / "tutorials" / notebook.name
-    shutil.copy(executed if executed.exists() else notebook, docs / "generated")
+shutil.rmtree(docs / "generated", ignore_errors=True)
+shutil.copytree(docs.parent / "tutorials", docs / "generated", ignore=shutil.ignore_patterns("*.py", ".*", "__*"))
