@@ -63,7 +63,7 @@ def test_the_head_minimises_its_loss(seed, gamma, weights):
 def test_the_cautious_head_minimises_its_penalised_loss():
     z, y, env = draw(0)
     scale = ((z - z[env == 0].mean(0)) ** 2).mean(0)
-    best = minimize(lambda b: loss(b, z, y, env, 1, "cells") + 3 * scale @ (b - [0, 0, 1]) ** 2, np.zeros(3))
+    best = minimize(lambda b: loss(b, z, y, env, 1, "cells") + 100 * scale @ (b - [0, 0, 1]) ** 2, np.zeros(3))
     np.testing.assert_allclose(heads_of(z, y, env)[0].coef, best.x, atol=1e-4)
 
 

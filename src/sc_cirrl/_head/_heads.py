@@ -12,18 +12,20 @@ from sc_cirrl._utils._cells import Folds
 
 #: A gain under this share of the error is no reason to prefer anything, however certain it is.
 NEGLIGIBLE_GAIN = 0.005
+#: Left-out scores come from one network and predictions from five, which flatters any head that leans on the latents.
+_GAIN_OVER_SCORE = 0.05
 #: How firmly the cautious head is held to the score, which is already a prediction.
-_SHRINKAGE = 3.0
+_SHRINKAGE = 100.0
 
 
-def clearly_best(errors: np.ndarray) -> int:
+def clearly_best(errors: np.ndarray, least_gain: float = NEGLIGIBLE_GAIN) -> int:
     """The best row of (candidates, targets), once each is charged its margin of error against the first."""
     usable = np.isfinite(errors).all(axis=1)
     if errors.shape[1] < 3 or not usable[0]:
         return 0
     gaps = errors[usable] - errors[0]
     charged = gaps.mean(1) + stdtrit(errors.shape[1] - 1, 0.975) * gaps.std(1, ddof=1) / np.sqrt(errors.shape[1])
-    is_clear = charged.min() < -NEGLIGIBLE_GAIN * errors[0].mean()
+    is_clear = charged.min() < -least_gain * errors[0].mean()
     return int(np.flatnonzero(usable)[charged.argmin()]) if is_clear else 0
 
 
@@ -90,7 +92,8 @@ class Heads:
         free = self.explicit(response, 1)
         gammas = GAMMAS[free.problem.max_gamma >= GAMMAS]
         candidates = [self._head(response, 1, is_cautious=True), *(free.at(gamma) for gamma in gammas)]
-        best = clearly_best(np.array([head.target_mse for head in candidates]))
+        least_gain = _GAIN_OVER_SCORE if self.uses_score[response] else NEGLIGIBLE_GAIN
+        best = clearly_best(np.array([head.target_mse for head in candidates]), least_gain)
         return candidates[best].gamma, best == 0
 
     def with_gamma(self, gamma: float | str, responses: list[int]) -> "Heads":

@@ -61,19 +61,16 @@ class Blend:
     half_trust_variance: np.ndarray
 
     def _mix(self, network: np.ndarray, ridge: np.ndarray, novelty: np.ndarray, variance: np.ndarray) -> np.ndarray:
-        doubt = (novelty[:, None] / self.half_trust_novelty) ** 2 + variance / self.half_trust_variance
+        doubt = (novelty[:, None].astype(float) / self.half_trust_novelty) ** 4 + (variance / self.half_trust_variance) ** 2
         return (self.network_share + self.ridge_share) * ridge + self.network_share * (network - ridge) / (1 + doubt)
 
     def __call__(self, opinions: Opinions, fold: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         network, ridge = opinions.network - self.network_level, opinions.ridge - self.ridge_level
-        variance = network.var(0)
-        # The last model, which saw every cell, counts twice.
-        average = [(part.sum(0) + part[-1]) / (len(part) + 1) for part in (network, ridge)]
-        together = self._mix(average[0], average[1], opinions.novelty[-1], variance)
+        together = self._mix(network.mean(0), ridge.mean(0), opinions.novelty[-1], network.var(0))
         if (fold < 0).all():
             return together, together
         own = (fold, np.arange(len(fold)))
-        alone = self._mix(network[own], ridge[own], opinions.novelty[own], 0 * variance)
+        alone = self._mix(network[own], ridge[own], opinions.novelty[own], np.zeros(1))
         return together, np.where(fold[:, None] < 0, together, alone)
 
 

@@ -18,9 +18,10 @@ from sc_cirrl._utils._linear import principal_axes
 from sc_cirrl._utils._settings import Training
 
 N_LATENT_INPUTS = 8
-HALF_TRUST_NOVELTY = 20.0
+#: The networks have half the say at this many times the typical squared distance from the training cells, or when
+#: their predictions vary by this many times the ridge's squared error.
+HALF_TRUST_NOVELTY, HALF_TRUST_VARIANCE = 24.0, 2.0
 N_SIDE_TARGETS, SIDE_WEIGHT = 7, 0.1
-YW=2
 _FEW_CELLS = 2500
 _CELLS_FOR_BLEND = 4000
 
@@ -46,7 +47,7 @@ def _side_targets(latents: np.ndarray, y: np.ndarray, env: np.ndarray) -> np.nda
     Learning these too gives the networks features that tell a shifted cell from a noisy one.
     """
     codes = np.unique(env, return_inverse=True)[1]
-    means = group_means(np.column_stack([latents, YW * np.nan_to_num(y)]), codes, codes.max() + 1)
+    means = group_means(np.column_stack([latents, 2 * np.nan_to_num(y)]), codes, codes.max() + 1)
     means -= means.mean(0)
     values, axes = principal_axes(means.T @ means / len(means), min(N_SIDE_TARGETS, len(means) - 1))
     return (means @ axes * np.sqrt(SIDE_WEIGHT / np.maximum(values, 1e-6)))[codes].astype(np.float32)
@@ -77,7 +78,7 @@ def _blend(opinions: Opinions, y: np.ndarray, env: np.ndarray, fold: np.ndarray,
         part[:, env == 0].mean(1, keepdims=True) for part in (opinions.network, opinions.ridge)
     )
     half_trust_novelty = np.full(y.shape[1], HALF_TRUST_NOVELTY, np.float32)
-    return Blend(network_level, ridge_level, network_share, ridge_share, half_trust_novelty, ridge_error)
+    return Blend(network_level, ridge_level, network_share, ridge_share, half_trust_novelty, HALF_TRUST_VARIANCE * ridge_error)
 
 
 def _blend_sample(env: np.ndarray, rng: np.random.Generator) -> np.ndarray:
