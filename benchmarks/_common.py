@@ -2,12 +2,19 @@
 
 import logging
 import os
+import resource
+import subprocess
+import sys
 import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
+from multiprocessing import get_context
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
+from unittest.mock import patch
 
 import anndata as ad
 import numpy as np
@@ -16,6 +23,8 @@ from joblib import Parallel, delayed, parallel_config
 from scipy import sparse
 
 DATA = Path(os.environ.get("SC_CIRRL_SCREENS", Path(__file__).parents[2] / "shared" / "data"))
+#: The commit of the previous release, which speed is compared with.
+RELEASED = "541a3f6"
 logging.getLogger("sc_cirrl").setLevel(logging.ERROR)
 warnings.filterwarnings("ignore", message=".*(feature names|index).*")
 
@@ -78,6 +87,15 @@ SCREENS = {
         log1p=False,
         query="dataset == 'mcfaline23'",
     ),
+    "Frangieh": Screen(
+        "frangieh2021_melanoma.h5ad",
+        "gene",
+        "quiet",
+        "STAT1 HLA-E B2M HLA-B SP100",
+        depth_key="total_counts",
+        query="culture == 'ifn'",
+    ),
+    "Datlinger": Screen("datlinger2021_jurkat.h5ad", "target", "control", "BACH2 TOX PTPRC", depth_key="ncounts"),
 }
 
 
@@ -124,6 +142,20 @@ def timed(function: Callable[..., object], *arguments: object, **keywords: objec
     start = time.perf_counter()
     function(*arguments, **keywords)
     return time.perf_counter() - start
+
+
+def peak_gb() -> float:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
+
+
+def isolated(function: Callable[..., Any], *arguments: object, released: bool = False) -> Any:
+    """Run in a new process, so that its peak memory is its own; if asked, on the previous release's source."""
+    with TemporaryDirectory() as folder:
+        if released:
+            archive = subprocess.check_output(["git", "archive", f"{RELEASED}:src"], cwd=Path(__file__).parents[1])
+            subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
+        with patch.object(sys, "path", [folder, *sys.path]), ProcessPoolExecutor(1, get_context("spawn")) as pool:
+            return pool.submit(function, *arguments).result()
 
 
 def show(title: str, table: pd.DataFrame, digits: int = 3) -> None:

@@ -12,49 +12,43 @@ import pandas as pd
 from _common import SCREENS, Task, in_parallel, ratios, show, tasks
 
 from sc_cirrl import tl
-from sc_cirrl._store._slots import model_entry, read_model
+from sc_cirrl._store import read_model, to_entry
 
 SEED = 7
-#: Variants that need their own fit: constants to patch, and arguments.
+#: Variants that need their own fit: a constant of the predictor to patch, and arguments.
 REFITS = {
-    "no swapped inputs": ({"_supervised.MAX_SWAP_RATE": 0}, {}),
-    "no input penalty": ({"_supervised.INPUT_PENALTY": 0}, {}),
-    "no side outputs": ({"_supervised.SHIFT_WEIGHT": 0}, {}),
-    'objective="paper"': ({}, {"objective": "paper", "n_latent": 3}),
+    "no swapped inputs": ({"_networks.MAX_SWAP_RATE": 0}, {}),
+    "no input penalty": ({"_networks.INPUT_PENALTY": 0}, {}),
+    "no side targets": ({"_fit.SIDE_WEIGHT": 0}, {}),
+    "no latents among the inputs": ({"_fit.N_LATENT_INPUTS": 0}, {}),
+    'objective="paper", 3 latents': ({}, {"objective": "paper", "n_latent": 3}),
 }
 
 
 def run(task: Task) -> pd.DataFrame:
     def fit(**arguments: object) -> None:
-        tl.fit(task.train, **{"env_key": "env", "response": task.response, "rng": SEED} | arguments)
+        tl.fit(task.train, env_key="env", response=task.response, rng=SEED, **arguments)
 
     def predict() -> np.ndarray:
         return tl.predict(task.test, task.train, copy=True).obs["cirrl_pred"].to_numpy()
 
     fit()
     predictions, model = {"default": predict()}, read_model(task.train, None)
-    with patch.multiple("sc_cirrl._predictor._ensemble", HALF_TRUST_DISTANCE=np.inf, HALF_TRUST_DISAGREEMENT=np.inf):
-        predictions["no fallback to the ridge"] = predict()
-    edits = {
-        "the ridge alone": replace(model, weights=replace(model.weights, shares=np.array([0.0, 1.0]))),
-        "no shrinkage of the head": replace(model, head=replace(model.head, shrinkage=0.0)).at_gamma(1),
-        "head on cross-fitted latents": replace(model, head=replace(model.head, sums=model.head.cross_fitted)).at_gamma(
-            1
-        ),
+    never, blend = np.array([np.inf]), model.predictor.blend
+    blends = {
+        "the ridge alone": replace(blend, network_share=np.zeros(1), ridge_share=np.ones(1)),
+        "no fallback to the ridge": replace(blend, half_trust_novelty=never, half_trust_variance=never),
     }
+    edits = {name: replace(model, predictor=replace(model.predictor, blend=own)) for name, own in blends.items()}
+    edits["gamma=1"] = replace(model, regression=model.heads.with_gamma(1, [0]))
+    edits["no stage 2"] = replace(model, regression=replace(model.heads, uses_score=np.array([False])))
     for name, edited in edits.items():
-        task.train.uns["cirrl"] = model_entry(edited)
+        task.train.uns["cirrl"] = to_entry(edited)
         predictions[name] = predict()
-
-    predictions["training on the response's own perturbation"] = predictions["default"]
-    if (is_own := task.train.obs["env"] == task.response).any():
-        task.train.obs["renamed"] = task.train.obs["env"].astype(str).mask(is_own, "another")
-        fit(env_key="renamed")
-        predictions["training on the response's own perturbation"] = predict()
     for name, (constants, arguments) in REFITS.items():
         with ExitStack() as patches:
             for constant, value in constants.items():
-                patches.enter_context(patch(f"sc_cirrl._model.{constant}", value))
+                patches.enter_context(patch(f"sc_cirrl._predictor.{constant}", value))
             fit(**arguments)
         predictions[name] = predict()
     return task.errors(predictions)

@@ -1,39 +1,28 @@
-"""Time and memory on screens too large for memory. Needs 10 GB in the folder given, where the files are kept.
+"""Time and memory on screens too large for memory. Needs 6 GB in the folder given, where the files are kept.
 
 python benchmarks/scale.py FOLDER
 """
 
-import resource
 import sys
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
-from multiprocessing import get_context
+from inspect import signature
 from pathlib import Path
 from typing import Any
 
 import anndata as ad
 import numpy as np
 import pandas as pd
-from _common import judge, show, timed
+from _common import isolated, judge, peak_gb, show, timed
 from scipy import sparse
 
 from sc_cirrl import get, pl, sim, tl
 
-SIZES = [(100_000, 200), (100_000, 2000), (300_000, 2000), (1_000_000, 2000), (1_000_000, 10_000)]
-TARGET, MEDIUM = SIZES[3], SIZES[2]
+#: Cells and perturbations.
+SMALL, MANY_PERTURBATIONS, LARGE = (100_000, 200), (100_000, 2000), (1_000_000, 2000)
+N_PROTEINS = 200
 HOLDOUT = [f"gene{i}" for i in range(0, 200, 2)]
-FIT: dict[str, Any] = {"env_key": "target", "response": "fitness", "holdout": HOLDOUT}
-
-
-def isolated(function: Callable[..., Any], *arguments: object) -> Any:
-    """Run in a new process, so that its peak memory is its own."""
-    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
-        return pool.submit(function, *arguments).result()
-
-
-def peak_gb() -> float:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
+FIT: dict[str, Any] = {"env_key": "target", "holdout": HOLDOUT}
 
 
 def held_out_mse(adata: ad.AnnData) -> float:
@@ -41,8 +30,9 @@ def held_out_mse(adata: ad.AnnData) -> float:
 
 
 def simulate(path: Path, n_cells: int, n_perturbations: int) -> None:
+    panel = {"n_proteins": N_PROTEINS} if (n_cells, n_perturbations) == SMALL else {}
     if not path.exists():
-        sim.screen(n_cells=n_cells, n_genes=5000, n_perturbations=n_perturbations, density=0.1, path=path)
+        sim.screen(n_cells=n_cells, n_genes=5000, n_perturbations=n_perturbations, density=0.1, path=path, **panel)
 
 
 def read_pass(adata: ad.AnnData) -> None:
@@ -50,26 +40,35 @@ def read_pass(adata: ad.AnnData) -> None:
         pass
 
 
-def fit(path: Path, max_cells: int = 100_000) -> dict[str, float]:
+def fit(path: Path, response: str = "fitness") -> dict[str, float]:
     adata = ad.read_h5ad(path, backed="r")
     read_pass(adata)  # fills the page cache, for the timed pass and the fit alike
-    row = {"read pass (s)": timed(read_pass, adata), "fit (s)": timed(tl.fit, adata, **FIT, max_cells=max_cells)}
-    return row | {"peak (GB)": peak_gb(), "held-out MSE": held_out_mse(adata)}
+    row = {"read pass (s)": timed(read_pass, adata), "fit (s)": timed(tl.fit, adata, **FIT, response=response)}
+    return row | {"peak (GB)": peak_gb(), "held-out MSE": held_out_mse(adata) if response == "fitness" else np.nan}
 
 
-def afterwards(path: Path) -> dict[str, float]:
+def afterwards(path: Path, response: str) -> pd.Series:
+    """The seconds of every other call."""
     adata, new = (ad.read_h5ad(path, backed="r") for _ in range(2))
-    tl.fit(adata, **FIT)
+    tl.fit(adata, **FIT, response=response)
     calls: dict[str, Callable[..., object]] = {
         "tl.predict": partial(tl.predict, new),
         "tl.adapt": partial(tl.adapt, new, env_key="target", labelled=np.arange(new.n_obs) % 50 == 0),
         "tl.set_gamma": partial(tl.set_gamma, gamma="auto"),
+        "tl.effects": tl.effects,
         "tl.rank_perturbations": tl.rank_perturbations,
     }
-    calls |= {f"get.{name}": getattr(get, name) for name in get.__all__ if name not in ("summary", "verdict")}
-    for name in sorted(set(pl.__all__) - {"compare"}):
-        calls[f"pl.{name}"] = lambda adata, name=name: getattr(pl, name)(adata, return_fig=True).canvas.draw()
-    return {name: timed(call, adata) for name, call in calls.items()}
+    one = {"response": get.predictions(adata).columns[0]}
+    for name in sorted(set(get.__all__) - {"summary", "verdict"}):
+        calls[f"get.{name}"] = partial(getattr(get, name), **one if name == "risk_bound" else {})
+    for name in sorted(set(pl.__all__) - {"compare", "effects"}):
+        plot = getattr(pl, name)
+        calls[f"pl.{name}"] = partial(draw, plot, **one if "response" in signature(plot).parameters else {})
+    return pd.Series({name: timed(call, adata) for name, call in calls.items()})
+
+
+def draw(plot: Callable[..., Any], adata: ad.AnnData, **arguments: str) -> None:
+    plot(adata, **arguments, return_fig=True).canvas.draw()
 
 
 def peer(path: Path, name: str) -> dict[str, float]:
@@ -91,28 +90,24 @@ def peer(path: Path, name: str) -> dict[str, float]:
 
 
 def main() -> None:
-    paths = {size: Path(sys.argv[1], "screen_{}_{}.h5ad".format(*size)) for size in SIZES}
+    paths = {size: Path(sys.argv[1], "screen_{}_{}.h5ad".format(*size)) for size in (SMALL, MANY_PERTURBATIONS, LARGE)}
     for size, path in paths.items():
         isolated(simulate, path, *size)
-    rows = pd.DataFrame({size: isolated(fit, path) for size, path in paths.items()}).T
-    show("A default fit of a backed file, by (cells, perturbations)", rows)
-    peers = {"sc_cirrl": rows.loc[MEDIUM], "sc_cirrl, trained on all cells": isolated(fit, paths[MEDIUM], 10**7)}
-    peers |= {name: isolated(peer, paths[MEDIUM], name) for name in ("ridge", "LightGBM")}
-    table = pd.DataFrame(peers).T.drop(columns="read pass (s)")
-    show(f"Beside peers that need the matrix in memory, at {MEDIUM}", table)
-    show(
-        f"Seconds after a fit, at {SIZES[-1]}",
-        pd.Series(isolated(afterwards, paths[SIZES[-1]]), name="s").to_frame(),
-        2,
-    )
-    target, growth = rows.loc[TARGET], rows[["fit (s)", "peak (GB)"]]
+    rows = {size: isolated(fit, path) for size, path in paths.items()}
+    panel, released = isolated(fit, paths[SMALL], "protein"), isolated(fit, paths[LARGE], released=True)
+    table = {str(size): row for size, row in rows.items()}
+    table |= {f"{SMALL}, {N_PROTEINS} responses": panel, f"{LARGE}, version 0.1.0": released}
+    table |= {f"{SMALL}, {name} in memory": isolated(peer, paths[SMALL], name) for name in ("ridge", "LightGBM")}
+    show("A default fit of a backed file, by (cells, perturbations)", pd.DataFrame(table).T)
+    cases = {str(LARGE): (paths[LARGE], "fitness"), f"{SMALL}, {N_PROTEINS} responses": (paths[SMALL], "protein")}
+    show("Seconds after a fit", pd.DataFrame({name: isolated(afterwards, *case) for name, case in cases.items()}), 2)
     judge(
         {
-            "peak memory under 3 GB": target["peak (GB)"] < 3,
-            "a fit within 4 read passes and 60 s": target["fit (s)"] < 4 * target["read pass (s)"] + 60,
-            "at most linear in cells": (growth.loc[TARGET] < 10 * growth.loc[SIZES[1]]).all(),
-            "at most linear in perturbations": (growth.loc[SIZES[-1]] < 5 * growth.loc[TARGET]).all(),
-            "the sample costs under 1% in MSE": table["held-out MSE"].iloc[0] < 1.01 * table["held-out MSE"].iloc[1],
+            "peak memory under 3 GB": max(rows[LARGE]["peak (GB)"], panel["peak (GB)"]) < 3,
+            "a million cells twice as fast as 0.1.0": 2 * rows[LARGE]["fit (s)"] <= released["fit (s)"],
+            f"{N_PROTEINS} responses in 3 times the time of one": panel["fit (s)"] <= 3 * rows[SMALL]["fit (s)"],
+            "at most linear in cells": rows[LARGE]["fit (s)"] < 10 * rows[MANY_PERTURBATIONS]["fit (s)"],
+            "at most linear in perturbations": rows[MANY_PERTURBATIONS]["fit (s)"] < 10 * rows[SMALL]["fit (s)"],
         }
     )
 

@@ -13,13 +13,10 @@ import pandas as pd
 from _common import SCREENS, Task, in_parallel, judge, ratios, show, tasks
 from anchorboosting import AnchorBooster
 from lightgbm import LGBMRegressor, early_stopping
-from scipy import linalg
 from sklearn.linear_model import RidgeCV
 from sklearn.model_selection import GroupKFold
 
 from sc_cirrl import get, tl
-from sc_cirrl._store._slots import read_model
-from sc_cirrl.get._summary import worst_fifth
 
 SEED, N_LABELLED = 7, 10
 TREES: dict[str, Any] = {"learning_rate": 0.07, "max_bin": 63, "verbose": -1}
@@ -77,40 +74,36 @@ def clocked(function: Callable[[], np.ndarray]) -> tuple[np.ndarray, float]:
     return function(), perf_counter() - start
 
 
-def drig_a(control: np.ndarray, pooled: np.ndarray, new: np.ndarray) -> np.ndarray:
-    """DRIG-A's coefficients (Shen, Bühlmann and Taeb) from second moments of (z, y), with Δ and its match floored."""
-
-    def power(matrix: np.ndarray, exponent: float) -> np.ndarray:
-        values, vectors = linalg.eigh(matrix)
-        return (vectors * np.maximum(values, 1e-3 * np.abs(values).max()) ** exponent) @ vectors.T
-
-    delta, gap = pooled - control, new - control
-    root, inverse_root = power(delta[:-1, :-1], 0.5), power(delta[:-1, :-1], -0.5)
-    stretch = inverse_root @ power(root @ gap[:-1, :-1] @ root, 0.5) @ inverse_root
-    direction = stretch @ delta[:-1, -1]
-    weighted = np.linalg.solve(new[:-1, :-1], direction)
-    length = weighted @ gap[:-1, -1] / (weighted @ direction)
-    return np.linalg.solve(control[:-1, :-1] + stretch @ root @ root @ stretch, control[:-1, -1] + length * direction)
-
-
-def with_labels(task: Task, known: np.ndarray, boosted: np.ndarray) -> dict[str, np.ndarray]:
+def with_labels(task: Task, boosted: np.ndarray) -> dict[str, np.ndarray]:
     """Predictions for the other cells, once a few in each perturbation are labelled."""
     _, y, env = task.arrays(task.test)
-    head = read_model(task.train, None).head
-    joint = np.column_stack([task.test.obsm["X_cirrl"], y]) - head.control_mean
-    by_drig_a = np.empty(len(y))
-    for own in (env == label for label in np.unique(env)):
-        moments = joint[own & known].T @ joint[own & known] / (own & known).sum()
-        moments[:-1, :-1] = joint[own, :-1].T @ joint[own, :-1] / own.sum()
-        by_drig_a[own] = (
-            joint[own, :-1] @ drig_a(head.problem.control, head.problem.pooled, moments) + head.control_mean[-1]
-        )
-    seen = pd.Series(np.where(known, y - boosted, np.nan)).groupby(env)
-    offset = seen.transform("mean")
-    offset *= (1 - seen.transform("sem") ** 2 / offset**2).clip(lower=0)
+    known = (task.test.obs.groupby("env", observed=True).cumcount() < N_LABELLED).to_numpy()
+    residuals = pd.Series(np.where(known, y - boosted, np.nan)).groupby(env)
+    offset = residuals.transform("mean")
+    offset *= (1 - residuals.transform("sem") ** 2 / offset**2).clip(lower=0)
     ours = tl.adapt(task.test, task.train, env_key="env", labelled=known, copy=True).obs["cirrl_pred"].to_numpy()
-    methods = {"adapt, 10 labels": ours, "DRIG-A, 10 labels": by_drig_a, "LightGBM, 10 labels": boosted + offset}
+    methods = {"adapt, 10 labels": ours, "LightGBM, 10 labels": boosted + offset}
     return {name: np.where(known, np.nan, values) for name, values in methods.items()}
+
+
+def honesty_of(task: Task, mse: pd.Series) -> pd.DataFrame:
+    """What the model said of each test perturbation beforehand, beside its MSE."""
+    intervals, labels = get.intervals(task.test), mse.index.get_level_values("perturbation")
+    is_inside = task.test.obs["cirrl_observed"].between(intervals["lower"], intervals["upper"])
+    return pd.DataFrame(
+        {
+            "mse": mse,
+            "under the 50% bound": mse <= get.risk_bound(task.train, level=0.5),
+            "under the 90% bound": mse <= get.risk_bound(task.train, level=0.9),
+            "cells in 90% intervals": is_inside.groupby(task.test.obs["env"], observed=True).mean()[labels].to_numpy(),
+            "covering_gamma": get.shifts(task.test).loc[labels, "covering_gamma"].to_numpy(),
+            "left out": get.responses(task.train)["left_out_mse"].item(),
+        }
+    )
+
+
+def worst_fifth(mse: pd.Series) -> float:
+    return mse.nlargest(max(1, round(mse.count() / 5))).mean()
 
 
 def run(task: Task) -> tuple[pd.DataFrame, pd.DataFrame, dict[str, Any]]:
@@ -124,41 +117,17 @@ def run(task: Task) -> tuple[pd.DataFrame, pd.DataFrame, dict[str, Any]]:
     predictions["adapt, no labels"] = (
         tl.adapt(task.test, task.train, env_key="env", copy=True).obs["cirrl_pred"].to_numpy()
     )
-    known = (task.test.obs.groupby("env", observed=True).cumcount() < N_LABELLED).to_numpy()
-    errors = task.errors(predictions | with_labels(task, known, predictions["LightGBM"]))
-
-    mse, intervals, trained = (
-        errors["sc_cirrl"],
-        get.intervals(task.test),
-        get.errors(task.train).query("split == 'train'"),
-    )
-    is_inside = task.test.obs["cirrl_observed"].between(intervals["lower"], intervals["upper"])
-    head = read_model(task.train, None).head
-    head_only = type(head)(head.sums, head.sums, head.group, head.env_weights, head.shrinkage)
-    labels = mse.index.get_level_values("perturbation")
-    honesty = pd.DataFrame(
-        {
-            "mse": mse,
-            "under the 50% bound": mse <= get.risk_bound(task.train, level=0.5),
-            "under the 90% bound": mse <= get.risk_bound(task.train, level=0.9),
-            "cells in 90% intervals": is_inside.groupby(task.test.obs["env"], observed=True).mean()[labels].to_numpy(),
-            "covering_gamma": get.shifts(task.test).loc[labels, "covering_gamma"].to_numpy(),
-            "head left out": head_only.left_out_mse(task.train.uns["cirrl"]["gamma"]).mean(),
-            "cross-fitted": trained["left_out_mse"].mean(),
-        }
-    )
-    return errors, honesty, {"screen": task.screen} | {name: seconds for name, (_, seconds) in results.items()}
+    errors = task.errors(predictions | with_labels(task, predictions["LightGBM"]))
+    seconds = {"screen": task.screen} | {name: seconds for name, (_, seconds) in results.items()}
+    return errors, honesty_of(task, errors["sc_cirrl"]), seconds
 
 
 def show_honesty(honesty: pd.DataFrame) -> None:
     by_task = honesty.groupby(["screen", "response"], sort=False)
     table = honesty.filter(like="%").groupby("screen", sort=False).mean()
-    estimates = ratios(by_task[["mse", "head left out", "cross-fitted"]].mean(), "mse").T
-    table[["estimate / truth: head left out", "estimate / truth: cross-fitted"]] = estimates.iloc[:, 1:]
+    table["left-out MSE over the true one"] = ratios(by_task[["mse", "left out"]].mean(), "mse").loc["left out"]
     ranks = by_task.apply(lambda rows: rows["mse"].corr(rows["covering_gamma"], method="spearman"))
     table["Spearman of covering γ and MSE"] = ranks.groupby("screen").median()
-    is_flagged, is_worst = (by_task[name].rank(pct=True) > 0.8 for name in ("covering_gamma", "mse"))
-    table["worst fifth among the most shifted fifth"] = is_worst[is_flagged].groupby("screen").mean()
     show("Uncertainty on held-out perturbations", table.T, 2)
 
 

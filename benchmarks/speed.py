@@ -1,4 +1,4 @@
-"""Our fits beside the published recipe, and through each interface.
+"""Our fits beside the published recipe and the previous release, and through each interface.
 
 python benchmarks/speed.py
 """
@@ -6,13 +6,14 @@ python benchmarks/speed.py
 import subprocess
 import sys
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import anndata as ad
 import numpy as np
 import pandas as pd
-from _common import DATA, judge, show, timed
+from _common import DATA, SCREENS, isolated, judge, show, tasks, timed
 
 from sc_cirrl import get, sim, tl
 
@@ -29,18 +30,33 @@ def against_the_recipe() -> pd.DataFrame:
     paper(n_steps=1)  # imports torch
     short, long = (timed(paper, **PUBLISHED, batch_size=adata.n_obs, n_steps=n, gamma=1) for n in (5, 15))
     rows = {"published settings": {"seconds": short + 995 * (long - short) / 10}}
-    for name, call in (('objective="paper", 3 latents, γ = 10', paper), ("default", fit)):
+    for name, call in (
+        ('objective="paper", 3 latents, γ = 10', paper),
+        ("default", fit),
+        ("default, γ = 10", partial(fit, gamma=10)),
+    ):
         runs = [
-            (
-                timed(call, rng=seed),
-                get.errors(adata).query("split == 'holdout'")["mse"].mean(),
-                adata.uns["cirrl"]["history"]["dpa"].iloc[-1],
-            )
-            for seed in range(5)
+            (timed(call, rng=seed), get.errors(adata).query("split == 'holdout'")["mse"].mean()) for seed in range(5)
         ]
-        rows[name] = dict(zip(("seconds", "held-out MSE", "L_DPA"), np.median(runs, axis=0), strict=True))
+        rows[name] = dict(zip(("seconds", "held-out MSE"), np.median(runs, axis=0), strict=True))
     table = pd.DataFrame(rows).T
     return table.assign(speedup=table["seconds"].iloc[0] / table["seconds"])
+
+
+def on_real_screens() -> pd.Series:
+    """The median seconds of a fit, over each screen's first three responses."""
+    tl.fit(sim.screen(n_cells=500, n_genes=20), env_key="target", response="fitness")  # pays for the imports
+    return pd.Series(
+        {
+            name: np.median(
+                [
+                    timed(tl.fit, task.train, env_key="env", response=task.response)
+                    for task in islice(tasks([name], seed=7, all_folds=False), 3)
+                ]
+            )
+            for name in SCREENS
+        }
+    )
 
 
 def by_interface(n_cells: int, n_genes: int, folder: Path) -> dict[str, float]:
@@ -61,33 +77,29 @@ def by_interface(n_cells: int, n_genes: int, folder: Path) -> dict[str, float]:
         f"fit, {name}": timed(tl.fit, data, env_key="target", response="fitness") for name, data in forms.items()
     }
     seconds["predict, sparse"] = timed(tl.predict, adata, adata)
-    command = [
-        Path(sys.executable).with_name("sc-cirrl"),
-        "fit",
-        h5ad,
-        "--env-key",
-        "target",
-        "--response",
-        "fitness",
-        "--n-folds",
-        "0",
-    ]
-    return seconds | {
-        "sc-cirrl fit, with report": timed(
-            subprocess.run, [*command, "--out", folder / "out"], check=True, capture_output=True
-        )
-    }
+    command = [Path(sys.executable).with_name("sc-cirrl"), "fit", h5ad, "--out", folder / "out", "--n-folds", "0"]
+    command += ["--env-key", "target", "--response", "fitness"]
+    return seconds | {"sc-cirrl fit, with report": timed(subprocess.run, command, check=True, capture_output=True)}
 
 
 def main() -> None:
     show("RPE1, EIF1: medians of 5 seeds", table := against_the_recipe())
+    releases = pd.DataFrame({"now": isolated(on_real_screens), "0.1.0": isolated(on_real_screens, released=True)})
+    speedup = releases["0.1.0"] / releases["now"]
+    show("Seconds for one response", releases.assign(speedup=speedup).T, 2)
     seconds = {}
     for size in ((2000, 200), (50_000, 3000)):
         with TemporaryDirectory() as folder:
             seconds["{:,} × {:,}".format(*size)] = by_interface(*size, Path(folder))
     show("Seconds by interface", pd.DataFrame(seconds), 2)
-    paper, default = table["speedup"].iloc[1:]
-    judge({'objective="paper" 300 times faster': paper >= 300, "the default 20 times faster": default >= 20})
+    paper, default = table["speedup"].iloc[1:3]
+    judge(
+        {
+            'objective="paper" 300 times faster': paper >= 300,
+            "the default 20 times faster": default >= 20,
+            "1.5 times faster than 0.1.0 on every screen": speedup.min() >= 1.5,
+        }
+    )
 
 
 if __name__ == "__main__":
