@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from helpers import assert_refused, assert_same_predictions, predicted
+from helpers import assert_refused, assert_same_predictions, fit, predicted
 
 from sc_cirrl import get, sim, tl
 
@@ -56,3 +56,18 @@ def test_labels_are_believed_even_if_every_training_perturbation_was_easy():
     new = adata[adata.obs["env"] == "test"].copy()
     tl.adapt(new, adata, env_key="env", labelled=np.arange(new.n_obs) < 10)
     assert abs(get.errors(new).loc["test", "bias"]) < 0.6
+
+
+def test_without_labels_a_group_moves_by_the_correction_of_its_effect(fitted):
+    new = fitted[fitted.obs["target"].isin(["non-targeting", "gene1", "gene2"])].copy()
+    means = adapted(new, fitted).obs.groupby("target", observed=True)["cirrl_pred"].mean()
+    effects = tl.effects(tl.predict(new, fitted, copy=True)).set_index("perturbation")["predicted"]
+    np.testing.assert_allclose(means[effects.index] - means["non-targeting"], effects, atol=0.03)
+
+
+def test_each_response_uses_the_labels_that_it_has(counts):
+    reference = fit(counts, response=["fitness", "score"], holdout="gene1")
+    new = reference[reference.obs["target"] == "gene1"].copy()
+    new.obs["fitness"], new.obs["score"] = new.obs["fitness"] + 5, np.nan
+    blind, told = (get.predictions(adapted(new, reference, labelled=mask)) for mask in (None, np.arange(new.n_obs) < 10))
+    assert (told - blind).mean().tolist() == [pytest.approx(5, abs=0.8), pytest.approx(0, abs=1e-6)]

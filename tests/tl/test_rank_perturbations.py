@@ -28,6 +28,26 @@ def test_new_cells_are_ranked_against_their_own_controls(fitted):
     ranking = tl.rank_perturbations(tl.predict(new, fitted, copy=True))
     assert ranking.index[0] == "gene0"
     assert 4 < ranking["effect"].iloc[0] < 6
-    assert_refused(
-        tl.predict(new[new.obs["target"] == "gene0"], fitted, copy=True), "needs 10 controls", tl.rank_perturbations
-    )
+
+
+def test_refusals(fitted):
+    is_control = fitted.obs["target"] == "non-targeting"
+    assert_refused(fitted[~is_control | (is_control.cumsum() <= 5)].copy(), "needs 10 controls", tl.rank_perturbations)
+    del fitted.obs["fitness"]
+    assert_refused(tl.predict(fitted, fitted, copy=True), "use `tl.effects`", tl.rank_perturbations)
+
+
+def test_the_models_ordinary_errors_are_not_discoveries():
+    false, true = 0, 0
+    for seed in (2, 3):
+        adata = sim.screen(n_cells=16_000, n_genes=100, rng=seed)
+        hits = tl.rank_perturbations(fit(adata, n_steps=None)).query("padj < 0.05").index
+        is_direct = adata.obs.groupby("target", observed=True)["direct_effect"].first()[hits] != 0
+        false, true = false + (~is_direct).sum(), true + is_direct.sum()
+    assert false <= 2
+    assert true >= 6
+
+
+def test_predicting_the_training_cells_keeps_the_ranking_out_of_sample(fitted):
+    before, after = (tl.rank_perturbations(a)["effect"] for a in (fitted, tl.predict(fitted, fitted, copy=True)))
+    np.testing.assert_allclose(after[before.index], before, atol=0.03)

@@ -11,6 +11,8 @@ from sc_cirrl._effects._mixture import Mixture
 from sc_cirrl._effects._model_error import IS_ORDINARY, ModelError
 
 _N_ROUNDS = 5
+#: The share of the model's error that all perturbations have in common, so that it does not average out.
+_COMMON_SHARE = 0.25
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,15 @@ class Estimate:
     def interval(self, level: float) -> tuple[np.ndarray, np.ndarray]:
         margin = self.error.margin(level)
         return self.value - margin, self.value + margin
+
+
+@dataclass(frozen=True)
+class _Level:
+    """The controls' true mean residual, and the model's error about it as the measured perturbations show it."""
+
+    value: float
+    variance: float
+    model_error: ModelError
 
 
 @dataclass(frozen=True)
@@ -50,9 +61,9 @@ class Effects:
     def is_measured(self) -> np.ndarray:
         return self.residual.n_cells > 0
 
-    @cached_property
+    @property
     def _known_variance(self) -> np.ndarray:
-        """The part of the correction's error that does not have heavy tails."""
+        """The part of the correction's error that is not learnt from the perturbations."""
         return self.corrected.amplified + self.added
 
     @cached_property
@@ -62,30 +73,26 @@ class Effects:
         return Estimate(self.predicted.shift + self.corrected.value, self.corrected.error.plus(variance))
 
     @cached_property
-    def _level(self) -> tuple[float, float, ModelError]:
-        """The controls' true mean residual and its variance, and the model's error as the measured cells show it.
+    def _level(self) -> _Level:
+        """A few measured controls give their level poorly, so a robust mean of the measured perturbations helps.
 
-        A few measured controls give that level poorly, so the measured perturbations help. So does the training screen,
-        where it was 0: it counts as one more perturbation.
+        In that mean the first row stands for the training screen, where the level was 0.
         """
-        rows = np.flatnonzero(self.is_measured[1:] & (self.own[1:] == 0)) + 1
-        sampling, error = self.residual.error(self.residual.n_cells), self.corrected.model_error
-        values = np.append((self.residual.mean - self.corrected.value)[rows], 0)
-        difficulty, noise = (
-            np.append(self.corrected.difficulty[rows], 1),
-            np.append((sampling + self._known_variance)[rows], 0),
-        )
-        codes = np.unique(self.target[rows], return_inverse=True)[1]
-        shares = np.append(1 / np.bincount(codes)[codes], 1)
+        rows = np.append(0, np.flatnonzero(self.is_measured[1:] & (self.own[1:] == 0)) + 1)
+        sampling, codes = self.residual.error(self.residual.n_cells), np.unique(self.target[rows], return_inverse=True)[1]
+        values, noise = (self.residual.mean - self.corrected.value)[rows], (sampling + self._known_variance)[rows]
+        difficulty, shares = self.corrected.difficulty[rows], 1 / np.bincount(codes)[codes]
+        values[0], noise[0], difficulty[0] = 0, 0, 1
         of_controls = self.is_measured[0] / sampling[0]
         level, variance = (self.residual.mean[0], sampling[0]) if of_controls else (np.median(values), 0)
         for _ in range(_N_ROUNDS):
             misses = values - level
-            error = self.corrected.model_error.learn(misses[:-1], difficulty[:-1], noise[:-1] + variance, shares[:-1])
+            error = self.corrected.model_error.learn(misses[1:], difficulty[1:], noise[1:] + variance, shares[1:])
             weights = shares * error.of(difficulty).plus(noise).given(misses, variance).precision
-            variance = 1 / (weights.sum() + of_controls)
-            level = variance * (weights @ values + of_controls * self.residual.mean[0])
-        return level, variance, error
+            of_others = 1 / (1 / weights.sum() + _COMMON_SHARE * error.typical * np.median(difficulty))
+            variance = 1 / (of_others + of_controls)
+            level = variance * (of_others * np.average(values, weights=weights) + of_controls * self.residual.mean[0])
+        return _Level(level, variance, error)
 
     @cached_property
     def informed(self) -> Estimate:
@@ -95,31 +102,33 @@ class Effects:
         """
         if not self.is_measured[1:].any():
             return self.blind
-        (level, level_variance, model_error), n_cells = self._level, self.predicted.n_cells
-        sampling, measured = self.residual.error(self.residual.n_cells), self.residual.n_cells / n_cells
-        prior = model_error.of(self.corrected.difficulty).plus(self._known_variance + self.own)
-        miss, noise = self.residual.mean - level - self.corrected.value, sampling + level_variance
-        chances = np.where(self.is_measured[:, None], prior.plus(noise).given(miss).chances, prior.chances)
-        # How far the measured cells are believed, under each component of the prior and on average.
-        trust = (1 - (1 - measured)[:, None] * noise[:, None] / (prior.variances + noise[:, None])) * self.is_measured[
-            :, None
-        ]
-        mean_trust, in_both = (chances * trust).sum(1), np.minimum(measured, measured[0])
-        value = self.blind.value + mean_trust * miss - in_both * (self.residual.mean[0] - level)
-
+        level, measured_share = self._level, self.residual.n_cells / self.predicted.n_cells
+        miss = self.residual.mean - level.value - self.corrected.value
+        noise = self.residual.error(self.residual.n_cells) + level.variance
+        prior = level.model_error.of(self.corrected.difficulty).plus(self._known_variance + self.own)
+        is_measured, with_noise = self.is_measured[:, None], prior.plus(noise)
+        chances = np.where(is_measured, with_noise.given(miss).chances, prior.chances)
+        # How far the miss is believed, under each component of the prior and on average.
+        trust = is_measured * (1 - ((1 - measured_share) * noise)[:, None] / with_noise.variances)
+        mean_trust = (chances * trust).sum(1)
         variances = trust**2 * noise[:, None] + (1 - trust) ** 2 * prior.variances
         variances += ((trust - mean_trust[:, None]) * miss[:, None]) ** 2
+
+        in_both = np.minimum(measured_share, measured_share[0])
+        value = self.blind.value + mean_trust * miss - in_both * (self.residual.mean[0] - level.value)
+        return Estimate(value, Mixture(np.maximum(variances + self._sampling(in_both)[:, None], variances / 1e3), chances))
+
+    def _sampling(self, in_both: np.ndarray) -> np.ndarray:
+        """What `informed` owes to the predictions' sampling, and to counting a share of the controls as they are."""
+        n_cells = self.predicted.n_cells
         of_predictions = self.predicted.shift_error(n_cells)
-        of_controls = in_both**2 * (sampling[0] - level_variance)
-        covariance = in_both * (
-            self.observed.shift_error(n_cells) - self.residual.shift_error(n_cells) - of_predictions
-        )
-        variances = np.maximum(variances + (of_predictions + of_controls + covariance)[:, None], 1e-3 * variances)
-        return Estimate(value, Mixture(variances, chances))
+        of_controls = self.residual.error(self.residual.n_cells)[0] - self._level.variance
+        covariance = self.observed.shift_error(n_cells) - self.residual.shift_error(n_cells) - of_predictions
+        return of_predictions + in_both**2 * of_controls + in_both * covariance
 
     @cached_property
     def unexplained(self) -> Estimate:
-        """The measured cells' mean residual from `blind`, and how large it would be if the state explained it all."""
+        """The measured cells' mean residual from `blind`, and its error if the cells' state explained everything."""
         variance = self.residual.shift_error(self.residual.n_cells) + self._known_variance
-        error = self._level[2].of(self.corrected.difficulty).reweighted(IS_ORDINARY).plus(variance)
+        error = self._level.model_error.of(self.corrected.difficulty).reweighted(IS_ORDINARY).plus(variance)
         return Estimate(self.residual.shift - self.corrected.value, error)

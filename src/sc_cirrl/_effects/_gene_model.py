@@ -79,7 +79,7 @@ class GeneBasis:
         programs = self.programs
         measured = (shifts / programs.noise_sd).astype(np.float32)
         imputed = programs.imputed(measured, targeted)
-        white, n_genes = programs.whitened(imputed, OWN_SHARE), shifts.shape[1]
+        white, n_genes = programs.whitened(imputed), shifts.shape[1]
         of_one_cell = ((programs.signal + 1) / (programs.signal + OWN_SHARE) - 1 / OWN_SHARE).sum() / n_genes
         scores = imputed @ programs.axes
         return Shifts(
@@ -114,6 +114,6 @@ class GeneModel:
 
         shifts, sampling = gene_means - gene_means[0], 1 / np.maximum(n_cells, 1) + 1 / n_cells[0]
         standardised = (shifts / programs.noise_sd / np.sqrt(sampling)[:, None]).astype(np.float32)
-        patterns = _main_directions(programs.whitened(programs.imputed(standardised, targeted), OWN_SHARE)[1:])
+        patterns = _main_directions(programs.whitened(programs.imputed(standardised, targeted))[1:])
         basis = GeneBasis(programs, _program_slopes(programs, x, y, y_dof), patterns)
         return cls(basis, gene_means[0], basis.summarise(shifts, sampling, targeted))

@@ -52,10 +52,10 @@ class Programs:
         kept = signal > 0
         return cls(noise_sd, axes[:, kept], signal[kept], reliability[kept])
 
-    def whitened(self, shifts: np.ndarray, floor: float) -> np.ndarray:
-        """Rows times (axes · diag(signal) · axesᵀ + floor · I)^(−1/2)."""
-        along = (self.signal + floor) ** -0.5 - floor**-0.5
-        return shifts * floor**-0.5 + (shifts @ self.axes * along).astype(shifts.dtype) @ self.axes.T
+    def whitened(self, shifts: np.ndarray) -> np.ndarray:
+        """Rows times (axes · diag(signal) · axesᵀ + OWN_SHARE · I)^(−1/2)."""
+        along = (self.signal + OWN_SHARE) ** -0.5 - OWN_SHARE**-0.5
+        return shifts * OWN_SHARE**-0.5 + (shifts @ self.axes * along).astype(shifts.dtype) @ self.axes.T
 
     def imputed(self, shifts: np.ndarray, is_missing: np.ndarray) -> np.ndarray:
         """Replace some genes' shifts by what the other genes imply."""

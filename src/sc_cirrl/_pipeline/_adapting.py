@@ -25,7 +25,7 @@ def _corrections(result: Result, response: int, shifts: Shifts | None, labelled:
     residuals = np.where(labelled, result.observed[:, response], np.nan)[is_assigned] - predicted - blind
     spread, latent_sd = Spread.of(head), column_scale(np.diag(head.problem.pooled)[:-2])
     features = np.column_stack([levelled / spread.response**0.5, result.latents[is_assigned] / latent_sd])
-    prior = correction.error.plus(correction.amplified + result.model.added_risk[response])
+    prior = correction.error.plus(correction.amplified)
     return blind + own_corrections(features, residuals, group, prior, spread.residual)
 
 
