@@ -1,10 +1,14 @@
 import anndata as ad
 import numpy as np
 import pytest
-from helpers import assert_refused, assert_same_model, fit, relabel
+from helpers import assert_refused, fit, relabel
+from reading import assert_same_sample, prepared
 
-import sc_cirrl
 from sc_cirrl import get
+
+
+def parts(data):
+    return data.split.table.set_index("label")["split"].to_dict()
 
 
 def splits(adata):
@@ -15,8 +19,7 @@ def splits(adata):
     "spelling", ["non-targeting", "Non-Targeting", "NT", "NTC", "ctrl", "control", "DMSO", "Vehicle"]
 )
 def test_usual_control_spellings_are_found_and_logged(counts, spelling, caplog):
-    fit(relabel(counts, {"non-targeting": spelling}))
-    assert splits(counts)[spelling] == "control"
+    assert parts(prepared(relabel(counts, {"non-targeting": spelling})))[spelling] == "control"
     assert f"225 controls ({spelling!r})" in caplog.text
 
 
@@ -28,30 +31,51 @@ def test_unclear_controls_are_refused_with_candidates(counts):
 
 
 def test_several_control_labels_make_one_environment(counts):
-    merged = fit(relabel(counts.copy(), {"gene0": "non-targeting"}))
-    assert_same_model(fit(counts, control=["gene0", "non-targeting"]), merged)
+    merged = prepared(relabel(counts.copy(), {"gene0": "non-targeting"}))
+    assert_same_sample(prepared(counts, control=["gene0", "non-targeting"]), merged)
 
 
 @pytest.mark.parametrize("label", [np.nan, None, "", "nan", "None", "*"])
 @pytest.mark.parametrize("dtype", [object, "category"])
-def test_unassigned_cells_are_predicted_and_never_trained_on(counts, label, dtype, caplog):
-    without = fit(counts[counts.obs["target"] != "gene3"].copy())
+def test_unassigned_cells_are_never_trained_on(counts, label, dtype, caplog):
+    without = prepared(counts[counts.obs["target"] != "gene3"].copy())
     counts.obs["target"] = relabel(counts, {"gene3": label}).obs["target"].astype(dtype)
-    assert_same_model(fit(counts), without)
-    assert counts.obs["cirrl_pred"].notna().all()
-    assert get.errors(counts)["n_cells"].equals(get.errors(without)["n_cells"])
-    assert f"{counts.n_obs - without.n_obs} unassigned" in caplog.text
+    assert_same_sample(prepared(counts), without)
+    assert f"{counts.n_obs - len(without.sample.x)} unassigned" in caplog.text
+
+
+def test_unassigned_cells_are_still_predicted(counts):
+    assert (
+        fit(relabel(counts, {"gene3": np.nan, "gene4": "multiple"}), ignore="multiple").obs["cirrl_pred"].notna().all()
+    )
+    assert len(splits(counts)) == 11
+
+
+def test_cells_with_several_control_guides_are_controls(counts):
+    plain = prepared(counts, env_key="guide", target_key="target")
+    counts.obs[["guide", "target"]] = counts.obs[["guide", "target"]].astype(str)
+    some = counts.obs_names[counts.obs["target"] == "non-targeting"][:20]
+    counts.obs.loc[some, ["guide", "target"]] = "nt_a|nt_b", "non-targeting|non-targeting"
+    assert_same_sample(prepared(counts, env_key="guide", target_key="target", sep="|"), plain)
+
+
+def test_other_control_like_labels_are_named(counts, caplog):
+    prepared(
+        relabel(
+            counts, {"gene0": "INTERGENIC1", "gene1": "sgNT_2", "gene2": "NT5E", "gene3": "NTRK1", "gene4": "NEGR1"}
+        )
+    )
+    assert "`control=` lists them: 'INTERGENIC1', 'sgNT_2'." in caplog.text
 
 
 @pytest.mark.parametrize("label", [np.nan, "*", ""])
 def test_unassigned_cells_can_be_named_as_controls(counts, label):
-    assert_same_model(fit(relabel(counts.copy(), {"non-targeting": label}), control=label), fit(counts))
+    assert_same_sample(prepared(relabel(counts.copy(), {"non-targeting": label}), control=label), prepared(counts))
 
 
 def test_ignored_bins_are_left_out(counts):
-    without = fit(counts[counts.obs["target"] != "gene3"].copy())
-    assert_same_model(fit(relabel(counts, {"gene3": "multiple"}), ignore=["multiple"]), without)
-    assert "multiple" not in splits(counts)
+    without = prepared(counts[counts.obs["target"] != "gene3"].copy())
+    assert_same_sample(prepared(relabel(counts, {"gene3": "multiple"}), ignore=["multiple"]), without)
 
 
 def test_combinations_are_unordered_sets(counts):
@@ -65,10 +89,10 @@ def test_combinations_are_unordered_sets(counts):
         "gene5": "ctrl+ctrl",
     }
     relabel(counts, names)
-    found = splits(fit(counts, sep="+", holdout="A"))
+    found = parts(prepared(counts, sep="+", holdout=["A"]))
     assert (found["A"], found["A+B"], found["B"], found["ctrl"]) == ("holdout", "holdout", "train", "control")
     assert len(found) == 10
-    found = splits(fit(counts, sep="+", holdout="B+A"))
+    found = parts(prepared(counts, sep="+", holdout=["B+A"]))
     assert (found["A"], found["A+B"]) == ("train", "holdout")
 
 
@@ -86,20 +110,18 @@ def test_odd_labels_are_opaque_and_survive_files(counts, suffix, tmp_path):
 @pytest.mark.parametrize("dtype", [int, float, "Int64", "category"])
 def test_integer_labels(counts, dtype):
     counts.obs["target"] = counts.obs["target"].cat.codes.astype(dtype)
-    found = splits(fit(counts, control=12, holdout=[0, 3]))
+    found = parts(prepared(counts, control=12, holdout=["0", "3"]))
     assert (found["12"], found["0"], found["3"], found["1"]) == ("control", "holdout", "holdout", "train")
 
 
 def test_guides_of_one_target_stay_together(counts):
-    found = splits(fit(counts, env_key="guide", target_key="target", holdout=["gene1", "gene2_g1"]))
+    data = prepared(counts, env_key="guide", target_key="target", holdout=["gene1", "gene2_g1"])
+    found = parts(data)
     assert {guide for guide, split in found.items() if split == "holdout"} == {
         f"gene{t}_g{g}" for t in (1, 2) for g in (1, 2, 3)
     }
-    assert np.bincount(counts.uns["cirrl"]["head"]["group"][1:]).tolist() == [3] * 10
-    table = sc_cirrl.tl.cross_validate(
-        counts, env_key="guide", target_key="target", response="fitness", n_steps=5, simple_baselines=False
-    )
-    assert (table.groupby(table["perturbation"].str[:-3])["fold"].nunique() == 1).all()
+    assert np.bincount(data.split.folds.target[1:]).tolist() == [3] * 10
+    assert (counts.obs.assign(fold=data.split.fold).groupby("target", observed=True)["fold"].nunique() == 1).sum() == 12
 
 
 def test_small_groups_and_unused_categories(counts, caplog):

@@ -1,8 +1,8 @@
 import anndata as ad
 import numpy as np
-import pandas as pd
 import pytest
-from helpers import assert_refused, assert_same_model, assert_same_predictions, fit
+from helpers import assert_refused, assert_same_predictions, fit
+from reading import opened, prepared, read
 
 from sc_cirrl import get, tl
 
@@ -11,35 +11,90 @@ from sc_cirrl import get, tl
 def test_obsm_columns(counts, name):
     counts.obsm["protein"] = counts.obs[["score", "fitness"]].set_axis(["CD3", "CD86"], axis=1)
     counts.obsm["X_scores"] = counts.obsm["protein"].to_numpy()
-    np.testing.assert_allclose(fit(counts, response=name).obs["cirrl_observed"], counts.obs["fitness"], rtol=1e-6)
+    np.testing.assert_allclose(prepared(counts, response=name).sample.y[:, 0], counts.obs["fitness"], rtol=1e-6)
+
+
+def test_an_obsm_entry_means_all_its_columns(counts):
+    counts.obsm["protein"] = counts.obs[["score", "fitness"]].set_axis(["CD3", "gene7"], axis=1)
+    data = prepared(counts, response=["protein", "CD3", "var:gene7"])
+    assert data.schema.responses == ["CD3", "gene7", "var:gene7"]
+    np.testing.assert_array_equal(data.sample.y[:, :2], counts.obsm["protein"])
+    np.testing.assert_array_equal(read(opened(counts, data), "y"), data.sample.y)
+
+
+def test_protein_counts_are_logged_and_obs_never_is(counts):
+    counts.obs["whole"] = np.random.default_rng(0).poisson(np.exp(3 + counts.obs["fitness"] / 2))
+    counts.obsm["protein"] = counts.obs[["whole"]].set_axis(["CD3"], axis=1)
+    data, whole = prepared(counts, response=["CD3", "whole"]), counts.obs["whole"]
+    np.testing.assert_array_equal(data.sample.y.T, [np.log1p(whole), whole])
+    np.testing.assert_array_equal(prepared(counts, response="CD3", transform="none").sample.y[:, 0], whole)
+    counts.obsm["protein"] = np.log1p(counts.obsm["protein"])
+    assert_refused(counts, "raw counts of 'CD3'", opened, data=data)
 
 
 def test_a_response_inside_the_embedding_is_no_predictor(counts):
     counts.obsm["protein"] = counts.obs[["score", "fitness", "depth"]].set_axis(["CD3", "CD86", "CD4"], axis=1)
-    assert set(get.gene_effects(fit(counts, response="CD86", obsm="protein")).index) == {"CD3", "CD4"}
+    assert list(prepared(counts, response="CD86", obsm="protein").schema.genes) == ["CD3", "CD4"]
+
+
+def test_a_gene_can_be_predicted_from_an_embedding(counts):
+    data = prepared(counts, response="gene20", obsm="X_true")
+    np.testing.assert_array_equal(data.sample.y, prepared(counts, response="gene20").sample.y)
+    np.testing.assert_array_equal(read(opened(counts, data), "y"), data.sample.y)
+    assert np.isnan(read(opened(ad.AnnData(obs=counts.obs[[]], obsm=counts.obsm), data), "y")).all()
 
 
 def test_a_protein_in_another_modality(counts, mudata):
-    counts.obs["fitness"] = counts.obs["fitness"].astype(np.float32)
-    protein = ad.AnnData(counts.obs[["fitness"]].set_axis(["CD86"], axis=1).iloc[:99:-1])
-    rna = ad.AnnData(counts.X, obs=counts.obs[[]], var=counts.var[[]])
-    mdata = mudata.MuData({"adt": protein, "rna": rna})
+    protein = ad.AnnData(counts.obs[["fitness"]].astype(np.float32).set_axis(["CD86"], axis=1).iloc[:99:-1])
+    mdata = mudata.MuData({"adt": protein, "gene": ad.AnnData(counts.X, obs=counts.obs[[]], var=counts.var[[]])})
     mdata.obs["target"] = counts.obs["target"]
-    fit(mdata, response="adt:CD86")
-    assert_same_model(mdata["rna"], fit(counts[100:].copy()))
-    assert get.errors(mdata)["n_cells"].sum() == 1400
-    assert_same_predictions(tl.predict(counts, mdata, copy=True), mdata["rna"])
+    observed = fit(mdata, response="adt")["gene"].obs["cirrl_observed"]
+    np.testing.assert_allclose(observed, counts.obs["fitness"].mask(np.arange(1500) < 100), rtol=1e-6)
+    assert_same_predictions(tl.predict(counts, mdata, copy=True), mdata["gene"])
 
 
-def test_several_responses_get_their_own_keys_and_never_predict_each_other(counts):
-    fit(counts, response=["gene20", "gene21", "fitness"])
-    new = tl.predict(ad.AnnData(counts.X, var=counts.var)[:, np.r_[:20, 22:60]].copy(), counts, copy=True)
-    for key in ("cirrl_gene20", "cirrl_gene21", "cirrl_fitness"):
-        np.testing.assert_allclose(new.obs[f"{key}_pred"], counts.obs[f"{key}_pred"], atol=1e-5)
-        assert isinstance(get.errors(counts, key=key), pd.DataFrame)
-    assert_refused(counts, "Choose a model with `key=`", get.errors)
+def test_several_responses_never_predict_each_other(counts):
+    data = prepared(counts, response=["gene20", "fitness", "gene21"])
+    assert not {"gene20", "gene21"} & set(data.schema.predictors.names)
+    new = opened(counts[:, counts.var_names != "gene20"], data)
+    np.testing.assert_array_equal(read(new, "x"), data.sample.x)
+    np.testing.assert_array_equal(read(new, "y"), data.sample.y * [np.nan, 1, 1])
 
 
-def test_one_bad_response_leaves_nothing_behind(counts):
-    counts.obs["flat"] = 1.0
-    assert_refused(counts, "constant", response=["fitness", "flat"])
+def test_ambiguous_responses(counts):
+    counts.var["symbol"] = ["TP53", "TP53", *counts.var_names[2:]]
+    assert_refused(counts, "'var:gene0', 'var:gene1'", prepared, response="TP53", gene_symbols="symbol")
+    counts.obs["gene20"] = counts.obs["fitness"]
+    assert_refused(counts, "'var:gene20', 'obs:gene20'", prepared, response="gene20")
+    np.testing.assert_array_equal(prepared(counts, response="obs:gene20").sample.y[:, 0], counts.obs["fitness"])
+
+
+def test_unusable_responses(counts):
+    counts.obs["flat"], counts.obs["huge"], counts.obs["absent"] = 0.1, np.inf, np.nan
+    assert_refused(counts, "'flat' is constant", response=["fitness", "flat"])
+    assert_refused(counts, "'absent'", response="absent")
+    assert_refused(counts, "infinite", response="huge")
+    assert_refused(counts, "must be numeric", response="batch")
+
+
+@pytest.mark.parametrize(("value", "n_cells"), [(-999, 1), (-999, 100), (1e6, 3)])
+def test_wild_responses_are_refused_by_cell(counts, value, n_cells):
+    counts.obs.loc[counts.obs_names[7 : 7 + n_cells], "fitness"] = value
+    assert_refused(counts, "in the cells 'cell7'", prepared, max_cells=300)
+
+
+def test_long_tails_and_strong_perturbations_are_not_wild(counts):
+    rng = np.random.default_rng(0)
+    tails = {f"tail{i}": np.exp(1.5 * rng.normal(size=1500)) for i in range(20)}
+    strong = counts.obs["fitness"] + 500 * (counts.obs["target"] == "gene3")
+    counts.obs = counts.obs.assign(**tails, strong=strong, rare=(rng.random(1500) < 0.01) * rng.gamma(2, size=1500))
+    assert prepared(counts, response=[*tails, "strong", "rare"]).sample.y.shape == (1500, 22)
+
+
+@pytest.mark.parametrize("response", ["fitness", "gene20"])
+def test_cells_with_a_response_are_sampled_first_and_the_rest_predicted(logged, response):
+    logged.obs["fitness"] = logged.obs["fitness"].where(np.arange(1500) % 2 == 0)
+    logged.X[1::2, 20] = np.nan
+    assert not np.isnan(prepared(logged, response=response, max_cells=400).sample.y).any()
+    assert fit(logged, response=response).obs["cirrl_pred"].notna().all()
+    assert get.errors(logged)["n_cells"].sum() == 750

@@ -5,14 +5,18 @@ import dask.array as da
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import assert_refused, assert_same_model, assert_same_predictions, fit, predicted
+import zarr
+from helpers import assert_refused, assert_same_model, assert_same_predictions, fit
+from reading import assert_same_sample, opened, prepared, read
 from scipy import sparse
 
-from sc_cirrl import get, tl
-from sc_cirrl._data import _matrix, _screening
+from sc_cirrl import get, sim, tl
+from sc_cirrl._data import Problem, Screen, Selection, prepare
+from sc_cirrl._data._storage import _blocks, _files, _matrix
+from sc_cirrl._data._training import _census, _screening
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*[Zz]arr.*")
-ARGUMENTS = {"response": "gene20", "holdout": "gene1", "batch_key": "batch", "max_cells": 1000}
+ARGUMENTS = {"response": "gene20", "holdout": ["gene1"], "batch_key": "batch", "max_cells": 1000}
 
 
 def read_only(x):
@@ -47,39 +51,105 @@ FORMS = {
 }
 
 
+@pytest.fixture(params=[1e9, 2e5, 1], ids=["held whole", "sample held", "nothing held"])
+def holding(request, monkeypatch):
+    monkeypatch.setattr(_census, "HELD_BYTES", request.param)
+
+
 @pytest.fixture
 def expected(original, monkeypatch):
-    """A fit that screens its genes; later ones also work in small blocks, and cache nothing."""
+    """A reading that screens its genes; later ones also work in small blocks."""
     monkeypatch.setattr(_screening, "SMALL_PANEL", 20)
-    result = fit(original.copy(), **ARGUMENTS)
+    result = prepared(original, **ARGUMENTS)
     monkeypatch.setattr(_matrix, "_BLOCK_ROWS", 256)
-    monkeypatch.setattr(_matrix, "_CACHE_BYTES", 1)
     return result
 
 
+def assert_read_alike(adata, expected):
+    data = prepared(adata, **ARGUMENTS)
+    assert_same_sample(data, expected)
+    for source in (data, opened(adata, data)):
+        np.testing.assert_array_equal(read(source, "x"), read(expected, "x"))
+
+
+def write(adata, path):
+    (adata.write_zarr if path.suffix == ".zarr" else adata.write_h5ad)(path)
+    return path
+
+
 @pytest.mark.parametrize("form", FORMS)
-def test_every_array_type_gives_the_same_fit(counts, original, expected, form):
+def test_every_array_type_is_read_alike(counts, original, expected, form):
     counts.X = FORMS[form](counts.X)
-    assert_same_model(fit(counts, **ARGUMENTS), expected)
-    assert_same_predictions(counts, expected)
-    np.testing.assert_array_equal(_matrix.dense(counts.to_memory().X), original.X.toarray())
+    assert_read_alike(counts, expected)
+    np.testing.assert_array_equal(_blocks.dense(counts.to_memory().X), original.X.toarray())
 
 
 @pytest.mark.parametrize("form", ["dense", "csr_array", "csc"])
-@pytest.mark.parametrize("opener", ["backed", "lazy h5ad", "lazy zarr"])
-def test_files_give_the_same_fit(counts, expected, form, opener, tmp_path):
+@pytest.mark.parametrize("opener", ["backed.h5ad", "lazy.h5ad", "lazy.zarr"])
+def test_files_are_read_alike(counts, expected, form, opener, tmp_path):
     counts.X = FORMS[form](counts.X)
-    path = tmp_path / ("a.zarr" if "zarr" in opener else "a.h5ad")
-    (counts.write_zarr if "zarr" in opener else counts.write_h5ad)(path)
+    path = write(counts, tmp_path / opener)
+    assert_read_alike(
+        ad.read_h5ad(path, backed="r") if "backed" in opener else ad.experimental.read_lazy(path), expected
+    )
 
-    def reopen():
-        return ad.read_h5ad(path, backed="r") if opener == "backed" else ad.experimental.read_lazy(path)
 
-    on_disk, new = fit(reopen(), **ARGUMENTS), reopen()
+@pytest.mark.usefixtures("holding")
+@pytest.mark.parametrize("threads", [1, 3])
+def test_neither_threads_nor_memory_change_the_result(counts, expected, threads, tmp_path, monkeypatch):
+    monkeypatch.setattr(_matrix, "n_threads", lambda: threads)
+    assert_read_alike(ad.read_h5ad(write(counts, tmp_path / "a.h5ad"), backed="r"), expected)
+
+
+@pytest.mark.parametrize(("budget", "n_folds", "n_passes"), [(1e9, 3, 1), (2e5, 1, 2)])
+def test_a_file_is_read_no_more_often_than_it_must_be(counts, budget, n_folds, n_passes, tmp_path, monkeypatch):
+    monkeypatch.setattr(_census, "HELD_BYTES", budget)
+    monkeypatch.setattr(_screening, "SMALL_PANEL", 20)
+    lengths, read_rows = [], _files._read_rows
+    monkeypatch.setattr(_files, "_read_rows", lambda *given: lengths.append(given[2] - given[1]) or read_rows(*given))
+    screen = Screen.of(ad.read_h5ad(write(counts, tmp_path / "a.h5ad"), backed="r"))
+    problem = Problem.of(screen, Selection("target", ["gene20", "fitness"], batch_key="batch", max_cells=1000))
+    for fold in range(n_folds):
+        read(prepare(problem, np.arange(13) == fold + 1, True, 0), "x")
+    assert sum(lengths) // counts.n_obs == n_passes
+
+
+def test_a_lazy_csc_matrix_is_read_once(counts, monkeypatch):
+    monkeypatch.setattr(_matrix, "_BLOCK_ROWS", 256)
+    calls, by_column = [], da.from_array(counts.X.tocsc(), chunks=(-1, 20), asarray=False)
+    counts.X = by_column.map_blocks(lambda block: calls.append(block.shape) or block, meta=by_column._meta)
+    read(prepared(counts), "x")
+    assert calls == [(1500, 20)] * 3
+
+
+def sparse_on_disk(path):
+    group = zarr.open_group(path, mode="r")
+    return ad.AnnData(ad.io.sparse_dataset(group["X"]), obs=ad.io.read_elem(group["obs"]))
+
+
+@pytest.mark.parametrize("opener", [ad.read_zarr, ad.experimental.read_lazy, sparse_on_disk])
+@pytest.mark.parametrize("part", ["indices", "indptr"])
+@pytest.mark.parametrize("chunk", [0, 1])
+def test_a_lost_zarr_chunk_is_refused(counts, opener, part, chunk, tmp_path):
+    path = write(counts, tmp_path / "a.zarr")
+    ad.io.write_elem(
+        zarr.open_group(path, mode="a", use_consolidated=False),
+        "X",
+        counts.X,
+        dataset_kwargs={"chunks": (512 if part == "indptr" else 8192,)},
+    )
+    zarr.consolidate_metadata(path)
+    next(file for file in (path / "X" / part).rglob(str(chunk)) if file.is_file()).unlink()
+    with pytest.raises(ValueError, match=f"{part}|damaged"):
+        prepared(opener(path))
+
+
+def test_a_model_is_fitted_and_applied_on_disk(counts, tmp_path):
+    path = write(counts, tmp_path / "a.h5ad")
+    on_disk, new = fit(ad.read_h5ad(path, backed="r"), **ARGUMENTS), ad.experimental.read_lazy(path)
     tl.predict(new, on_disk)
-    assert_same_model(on_disk, expected)
-    assert_same_predictions(new, expected)
-    pd.testing.assert_frame_equal(get.errors(on_disk), get.errors(expected), atol=1e-4)
+    assert_same_model(on_disk, fit(counts, **ARGUMENTS))
+    assert_same_predictions(new, counts)
 
 
 def test_cross_validation_on_disk(counts, tmp_path):
@@ -93,28 +163,19 @@ def test_cross_validation_on_disk(counts, tmp_path):
     assert_refused(backed[:500], "view of a backed")
 
 
-def test_sparse_data_is_never_dense_whole(counts, monkeypatch):
-    monkeypatch.setattr(_matrix, "_BLOCK_ROWS", 256)
-    heights, toarray = [], sparse.csr_array.toarray
+def test_sparse_data_is_never_dense_whole(monkeypatch):
+    adata, heights, toarray = sim.screen(n_cells=10_000, n_genes=30), [], sparse.csr_array.toarray
     monkeypatch.setattr(sparse.csr_array, "toarray", lambda x: heights.append(x.shape[0]) or toarray(x))
-    fit(counts)
-    assert max(heights) == 256
+    read(opened(adata, prepared(adata)), "x")
+    assert max(heights) == _matrix._BLOCK_ROWS
 
 
-def test_layers_and_obsm(logged):
-    plain = fit(logged.copy())
-    logged.layers["values"], logged.obsm["X_values"], logged.X = logged.X, logged.X, np.zeros(logged.shape)
-    for where in ({"layer": "values"}, {"obsm": "X_values"}):
-        assert_same_model(fit(logged, **where), plain)
-        assert_same_predictions(predicted(logged, logged), plain)
-    assert_refused(logged, "Did you mean 'values'", layer="value")
-
-
-def test_a_gene_can_be_predicted_from_an_embedding(counts):
-    observed = fit(counts.copy(), response="gene20").obs["cirrl_observed"]
-    assert fit(counts, response="gene20", obsm="X_true").obs["cirrl_observed"].equals(observed)
-    assert tl.predict(counts, counts, copy=True).obs["cirrl_observed"].equals(observed)
-    assert_same_predictions(predicted(ad.AnnData(obs=counts.obs[[]], obsm=counts.obsm), counts), counts)
+def test_a_layer(logged):
+    plain = prepared(logged)
+    logged.layers["values"], logged.X = logged.X, np.zeros(logged.shape)
+    assert_same_sample(data := prepared(logged, layer="values"), plain)
+    np.testing.assert_array_equal(read(opened(logged, data), "x"), plain.sample.x)
+    assert_refused(logged, "Did you mean 'values'", prepared, layer="value")
 
 
 def test_a_view_leaves_its_parent_alone(fitted):
@@ -136,4 +197,4 @@ def test_repeated_cell_names_follow_position(counts):
 
 def test_a_request_beyond_memory_is_refused(counts, monkeypatch):
     monkeypatch.setattr("psutil.virtual_memory", lambda: type("Memory", (), {"available": 1e6}))
-    assert_refused(counts, "GB is free. Lower `max_cells`")
+    assert_refused(counts, "Lower `max_cells`")
