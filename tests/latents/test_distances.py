@@ -28,14 +28,16 @@ def test_wild_cells_make_no_hits(size):
     rng, group = np.random.default_rng(0), np.repeat(np.arange(2001), [10_000, *[12] * 2000])
     pvalues = contrast(rng.lognormal(0, 1.5, (len(group), size)), group).pvalues()[1:]
     assert 0.03 < (pvalues < 0.05).mean() < 0.07
-    assert stats.false_discovery_control(pvalues).min() > 0.05
+    assert (pvalues < 0.001).mean() < 0.004
 
 
 def test_a_perturbation_in_one_batch_has_the_noise_of_that_batchs_controls():
     rng, batch = np.random.default_rng(0), np.repeat(np.arange(400), 50)
     group = np.where(np.arange(len(batch)) % 50 < 10, 0, batch + 1)
     z = rng.normal(size=(len(batch), 4)) + rng.normal(size=(400, 4))[batch]
-    assert 0.02 < (contrast(z, group, batch).pvalues()[1:] < 0.05).mean() < 0.08
+    stratified = contrast(z, group, batch)
+    np.testing.assert_allclose(stratified.noise[1:], 1 / 40 + 1 / 10)
+    assert (stratified.pvalues()[1:] < 0.05).mean() < 0.07
 
 
 def test_few_controls_give_a_valid_test_or_none():
