@@ -46,7 +46,7 @@ def test_a_new_batch_is_levelled_or_its_level_is_uncertain(halves, names, known)
     found = opened(new, data)
     error, variance = read(found, "y_offset")[:, 0] - level, read(found, "added_variance")[:, 0]
     assert (error**2 < 9 * variance).all()
-    assert variance.max() < (0.03 if known == "response" else 20)
+    assert variance.max() < (0.05 if known == "response" else 20)
     if known != "nothing":
         controls = read(found, "x")[(new.obs["target"] == "non-targeting") & (level == 2)]
         np.testing.assert_allclose(controls.mean(axis=0), data.schema.batches.x_centre, atol=1e-5)

@@ -122,7 +122,7 @@ def test_a_files_own_pca_is_refused(halves):
         np.testing.assert_array_equal(read(opened(adata, shared), "x"), adata.obsm["X_pca"])
 
 
-@pytest.mark.parametrize("mixing", ["poly2", "poly3", "relu"])
+@pytest.mark.parametrize("mixing", ["polynomial", "relu"])
 def test_a_tenfold_shift_passes(mixing):
     adata = sc_cirrl.sim.scm(n_cells=400, n_test_cells=400, mixing=mixing)
     data, shifted = prepared(adata, env_key="env", response="y", holdout=["test"]), adata[adata.obs["env"] == "test"]

@@ -94,7 +94,7 @@ def test_long_tails_and_strong_perturbations_are_not_wild(counts):
 @pytest.mark.parametrize("response", ["fitness", "gene20"])
 def test_cells_with_a_response_are_sampled_first_and_the_rest_predicted(logged, response):
     logged.obs["fitness"] = logged.obs["fitness"].where(np.arange(1500) % 2 == 0)
-    logged.X[1::2, 20] = np.nan
+    logged.X[1::2, 20] = np.nan if response == "gene20" else 0
     assert not np.isnan(prepared(logged, response=response, max_cells=400).sample.y).any()
     assert fit(logged, response=response).obs["cirrl_pred"].notna().all()
     assert get.errors(logged)["n_cells"].sum() == 750

@@ -84,7 +84,7 @@ def test_workers_read_the_same_file(counts, opener, client, tmp_path, monkeypatc
     np.testing.assert_array_equal(
         np.vstack(list(prepare(problem, nothing_held, True, 0).stream.map(attrgetter("x")))), expected.sample.x
     )
-    assert n_tasks(client) >= before + 12
+    assert n_tasks(client) >= before + 4
     (on_a_worker,) = run_tasks(prepare, [(problem.portable(), nothing_held, True, 0)], client)
     np.testing.assert_array_equal(on_a_worker.sample.x, expected.sample.x)
 

@@ -8,6 +8,7 @@ from sc_cirrl._data._problem import Problem
 from sc_cirrl._data._schema import Schema
 from sc_cirrl._data._screen import GUIDES, Screen, as_list, cell_mask, column, copy_of, modalities
 from sc_cirrl._data._selection import Selection, TransformName
+from sc_cirrl._data._storage._files import in_memory
 from sc_cirrl._data._storage._matrix import Matrix
 from sc_cirrl._data._stream import Chunk, Stream
 from sc_cirrl._data._training._folds import held_out, outer_folds
@@ -37,10 +38,11 @@ __all__ = [
     "copy_of",
     "has_feature_type",
     "held_out",
+    "in_memory",
     "is_usual_control",
     "modalities",
     "open_new",
     "outer_folds",
     "prepare",
     "spell_all",
-]  # fmt: skip
+]

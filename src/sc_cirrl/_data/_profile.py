@@ -89,14 +89,6 @@ class Factors:
         return ((scaled * shift).sum(axis=-1) - explained) / len(self.mean)
 
 
-def shift_size(shift: np.ndarray, variance: np.ndarray, n_cells: np.ndarray | float) -> np.ndarray:
-    """The mean over genes of a squared shift in standard deviations, less what sampling `n_cells` would give."""
-    # A gene that was hardly ever detected would otherwise outweigh all the rest.
-    return (
-        (shift**2 - np.multiply.outer(1 / n_cells, variance)) / np.maximum(variance, 0.2 * np.median(variance))
-    ).mean(axis=-1)
-
-
 def _few(cells: Cells) -> np.ndarray:
     size = min(len(cells.env), _PROFILED_CELLS)
     return np.arange(size) * len(cells.env) // size
@@ -137,13 +129,13 @@ class Profile:
     n_controls: int
     control_x: np.ndarray
     control_y: np.ndarray
-    #: The `shift_size` of the strongest training perturbation.
+    #: The `Factors.distance` of the strongest training perturbation from the controls.
     strongest_shift: float
 
     @classmethod
     def of(cls, unlevelled: Unlevelled, cells: Cells) -> "Profile":
         factors, sizes = Factors.of(cells.x[_few(cells)]), np.bincount(cells.env)
         means = group_means(cells.x, cells.env, len(sizes))
-        shifts = shift_size(means[1:] - means[0], factors.variance, 1 / (1 / sizes[1:] + 1 / sizes[0]))
+        shifts = factors.distance(means[1:] - means[0]) - 1 / sizes[1:] - 1 / sizes[0]
         control_y = measured_means(cells.y, np.minimum(cells.env, 1), 2)[0][0]
         return cls(unlevelled, factors, int(sizes[0]), means[0], control_y, float(max(shifts.max(), 0)))

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 
+from sc_cirrl._data._storage._files import in_memory
 from sc_cirrl._data._storage._matrix import Matrix
 from sc_cirrl._utils._messages import listing, suggestion
 
@@ -29,7 +30,7 @@ def as_list(value: Any) -> list:
 
 def column(frame: Any, key: str) -> pd.Series:
     """A column of a data frame or of anndata's lazy stand-in for one."""
-    return frame[key] if isinstance(frame, pd.DataFrame) else frame[[key]].to_memory()[key]
+    return frame[key] if isinstance(frame, pd.DataFrame) else in_memory(frame[[key]])[key]
 
 
 def modalities(data: Any) -> Mapping[str, AnnData]:
@@ -109,8 +110,8 @@ class Screen:
         if key not in self.adata.obsm:
             raise KeyError(f"obsm={key!r} is not in `obsm`. {suggestion(key, self.adata.obsm)}")
         array = self.adata.obsm[key]
-        if hasattr(array, "columns") and not isinstance(array, pd.DataFrame):
-            array = array.to_memory()
+        if hasattr(array, "columns"):
+            array = in_memory(array)
         matrix = Matrix.of(array, f"obsm[{key!r}]")
         names = getattr(array, "columns", range(matrix.n_columns))
         return matrix, np.array([str(name) for name in names], dtype=object)

@@ -8,12 +8,13 @@ import numpy as np
 from sc_cirrl._data._annotations import Annotations, annotate
 from sc_cirrl._data._applying._centring import refuse_own_centring
 from sc_cirrl._data._applying._imputing import Imputer, imputer_for
-from sc_cirrl._data._applying._levelling import Leveller, Means, levels_of_format_1
+from sc_cirrl._data._applying._levelling import batch_levels, levels_of_format_1
 from sc_cirrl._data._applying._locating import new_labelling, resolve_locations
 from sc_cirrl._data._applying._observed import read_responses
 from sc_cirrl._data._applying._predictors import Predictors
 from sc_cirrl._data._applying._scales import refuse_unlike
 from sc_cirrl._data._applying._shallowness import Shallowness
+from sc_cirrl._data._applying._shift import Means, Reference
 from sc_cirrl._data._batches import Levels
 from sc_cirrl._data._genes import other_genes
 from sc_cirrl._data._labels import Labelling, Labels
@@ -91,13 +92,15 @@ def _chunker(schema: Schema, predictors: Predictors, responses: ResponseReader) 
 def _levels(data: _Opened, profile: Profile, loadings: np.ndarray) -> Levels:
     schema, surveyed = data.schema, data.predictors.survey.cells.rows
     on_responses = loadings[data.present, : len(schema.responses)]
-    leveller = Leveller(profile, data.present, on_responses, schema.kinds == "gene", max(schema.min_cells, 1))
+    reference = Reference(profile, data.present, on_responses, schema.kinds == "gene", max(schema.min_cells, 1))
     if schema.batches is not None and data.batch_names is not None:
-        return leveller.with_batches(schema.batches, data.batch_names, data.means(data.controls), data.means(surveyed))
+        return batch_levels(
+            reference, schema.batches, data.batch_names, data.means(data.controls), data.means(surveyed)
+        )
     controls = np.intersect1d(data.controls, surveyed)
     if len(controls) < 200 or data.stream.matrix.in_memory:
         controls = data.controls[:: -(-len(data.controls) // _CONTROLS_FOR_SHIFT) or 1]
-    variance = leveller.without_batches(data.means(controls), data.means(surveyed))
+    variance = reference.variance_of_shift(data.means(controls), data.means(surveyed))
     return Levels(np.zeros((1, len(data.present)), np.float32), np.zeros((1, len(variance))), variance[None])
 
 

@@ -2,6 +2,7 @@
 
 import io
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -10,6 +11,7 @@ from typing import Any
 
 import h5py
 import numpy as np
+import pandas as pd
 from scipy import sparse
 
 from sc_cirrl._data._storage._blocks import Block
@@ -73,6 +75,25 @@ class AtPath:
         with _opened(self.path) as root:
             element = root[self.element] if self.element else root
             return _read_rows(element, self.start, self.start + self.shape[0], self.shape[1])
+
+
+def computed(piece: Any) -> Any:
+    """Read a lazy piece in this process. dask's default may be a cluster, where a relative path means another file."""
+    if not hasattr(piece, "compute"):
+        return piece
+    distributed = sys.modules.get("distributed")
+    is_persisted = distributed is not None and bool(distributed.futures_of(piece))
+    return piece.compute(scheduler=None if is_persisted else "synchronous")
+
+
+def in_memory(frame: Any) -> pd.DataFrame:
+    """A data frame, or anndata's lazy stand-in for one read in this process."""
+    if isinstance(frame, pd.DataFrame):
+        return frame
+    import dask
+
+    with dask.config.set(scheduler="synchronous"):
+        return frame.to_memory()
 
 
 def _absolute_path(element: Any) -> str | None:

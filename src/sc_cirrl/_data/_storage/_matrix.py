@@ -13,7 +13,7 @@ from scipy import sparse
 
 from sc_cirrl._data._storage._blocks import Block, as_float32, dense, stack, take_columns
 from sc_cirrl._data._storage._damage import canonical, check_pointers, naming_damage, refuse_lost_chunks
-from sc_cirrl._data._storage._files import OpenCsr, for_workers
+from sc_cirrl._data._storage._files import OpenCsr, computed, for_workers
 from sc_cirrl._data._storage._packed import Packed, PackedRows
 from sc_cirrl._utils._cluster import n_threads, run_on_threads, run_tasks
 from sc_cirrl._utils._memory import require_memory
@@ -38,7 +38,7 @@ def _loaded_by_column(array: Any, name: str) -> sparse.csr_array:
     pieces = []
     for piece in (array.blocks[:, j] for j in range(array.numblocks[1])):
         with naming_damage():
-            pieces.append(sparse.csc_array(piece.compute()))
+            pieces.append(sparse.csc_array(computed(piece)))
         require_memory(24 * pieces[-1].nnz * (array.numblocks[1] - len(pieces) + 1), what, advice)
     return sparse.hstack(pieces, format="csc")
 
@@ -54,8 +54,8 @@ class Matrix:
     array: Any
     #: The cluster whose workers take the blocks.
     client: Any = None
-    #: The dask scheduler for reads: a task that already runs on a worker must not call the cluster again.
-    scheduler: str | None = None
+    #: Whether a worker can read the array by itself.
+    travels: bool = False
     #: If set, `array` holds only the cells at these positions.
     held_rows: np.ndarray | None = None
 
@@ -92,14 +92,14 @@ class Matrix:
         """The same matrix, with its blocks handled by a cluster. What its workers cannot read is read here and sent."""
         if client is None or self.in_memory or (stand_in := for_workers(self.array)) is None:
             return replace(self, client=client)
-        return Matrix(stand_in, client, "synchronous")
+        return Matrix(stand_in, client, travels=True)
 
     def portable(self) -> "Matrix":
         """The same matrix, for a task that runs on one worker."""
-        if self.in_memory or self.scheduler is not None:
+        if self.in_memory or self.travels:
             return replace(self, client=None)
         if (stand_in := for_workers(self.array)) is not None:
-            return Matrix(stand_in, None, "synchronous")
+            return Matrix(stand_in, travels=True)
         blocks: list[Packed] = []
         for block in map(Packed.of, self.blocks()):
             what = "The workers cannot open this matrix themselves, and sending it to them"
@@ -116,7 +116,7 @@ class Matrix:
         is_gathered = isinstance(self.array, np.ndarray) or sparse.issparse(self.array)
         number = (np.arange(len(positions)) if is_gathered else positions) // self.block_rows
         edges = [*np.flatnonzero(np.diff(number, prepend=-1)), len(positions)]
-        tasks = ((function, cells[a:b], *self._cut(positions[a:b]), self.scheduler) for a, b in pairwise(edges))
+        tasks = ((function, cells[a:b], *self._cut(positions[a:b])) for a, b in pairwise(edges))
         if self.client is not None:
             results = run_tasks(_apply, tasks, self.client)
         else:
@@ -131,7 +131,7 @@ class Matrix:
         """Every row, in float32 blocks that must not be written to."""
         for start in range(0, self.array.shape[0], self.block_rows):
             positions = np.arange(start, min(start + self.block_rows, self.array.shape[0]))
-            yield _apply(_unchanged, None, *self._cut(positions), self.scheduler)
+            yield _apply(_unchanged, None, *self._cut(positions))
 
     def columns(self, columns: np.ndarray) -> np.ndarray:
         """Some columns of every row, as a dense array."""
@@ -156,18 +156,16 @@ class Matrix:
         if wanted is not None and (is_gathered or (is_flat_file and 4 * len(positions) < stop - start)):
             return self.array[positions], None
         piece = self.array[start:stop]
-        must_read_here = self.client is not None and self.scheduler is None and hasattr(piece, "compute")
-        return piece.compute() if must_read_here else piece, wanted
+        must_read_here = self.client is not None and not self.travels
+        return computed(piece) if must_read_here else piece, wanted
 
 
 def _unchanged(_: Any, block: Block) -> Block:
     return block
 
 
-def _apply(
-    function: Callable[[Any, Block], Result], cells: Any, piece: Any, wanted: np.ndarray | None, scheduler: str | None
-) -> Result:
+def _apply(function: Callable[[Any, Block], Result], cells: Any, piece: Any, wanted: np.ndarray | None) -> Result:
     with naming_damage():
-        block = piece.compute(scheduler=scheduler) if hasattr(piece, "compute") else piece
+        block = computed(piece)
         block = canonical(sparse.csr_array(block)) if sparse.issparse(block) else np.asarray(block)
     return function(cells, as_float32(block if wanted is None else block[wanted]))

@@ -53,18 +53,6 @@ def _families(sets: TargetSets) -> np.ndarray:
     return np.unique(np.array([lowest[min(members)] for members in sets], dtype=object), return_inverse=True)[1]
 
 
-def _deal(sets: TargetSets, n_folds: int, rng: np.random.Generator) -> np.ndarray:
-    """Each target set's fold. Whole families cost the other folds nothing, so they stay together unless one is large."""
-    family = _families(sets)
-    if family.max() + 1 >= n_folds and np.bincount(family).max() <= 1.5 * len(sets) / n_folds:
-        return (rng.permutation(family.max() + 1) % n_folds)[family]
-    # A set goes with its most used target: scoring it hides all of that target's combinations in any case.
-    targets, uses = np.unique([target for members in sets for target in members], return_counts=True)
-    order = np.lexsort((rng.permutation(len(targets)), -uses))
-    rank = dict(zip(targets[order], range(len(targets)), strict=True))
-    return np.unique([min(map(rank.__getitem__, members)) for members in sets], return_inverse=True)[1] % n_folds
-
-
 def _sharing_a_target(sets: TargetSets, scored: TargetSets) -> np.ndarray:
     return targeting(sets, [frozenset().union(*scored)])[:, 0]
 
@@ -83,6 +71,25 @@ def _affordable(sets: TargetSets, candidates: np.ndarray) -> np.ndarray:
     while size > 1 and n_visible(ordered[:size]) < needed:
         size = size * 3 // 4
     return ordered[:size]
+
+
+def _by_leading_target(sets: TargetSets, n_folds: int, rng: np.random.Generator, *, most_used: bool) -> np.ndarray:
+    """Each set goes to the fold of its most used target, or of its least used."""
+    targets, uses = np.unique([target for members in sets for target in members], return_counts=True)
+    order = np.lexsort((rng.permutation(len(targets)), -uses if most_used else uses))
+    rank = dict(zip(targets[order], range(len(targets)), strict=True))
+    return np.unique([min(map(rank.__getitem__, members)) for members in sets], return_inverse=True)[1] % n_folds
+
+
+def _deal(sets: TargetSets, n_folds: int, rng: np.random.Generator) -> np.ndarray:
+    """Each target set's fold. A whole family costs the other folds nothing, so it stays together unless it is large."""
+    family = _families(sets)
+    if family.max() + 1 >= n_folds and np.bincount(family).max() <= 1.5 * len(sets) / n_folds:
+        return (rng.permutation(family.max() + 1) % n_folds)[family]
+    deals = [_by_leading_target(sets, n_folds, rng, most_used=most_used) for most_used in (True, False)]
+    return max(
+        deals, key=lambda deal: sum(len(_affordable(sets, np.flatnonzero(deal == fold))) for fold in range(n_folds))
+    )
 
 
 def _distinct(targets: TargetSets) -> tuple[TargetSets, np.ndarray]:

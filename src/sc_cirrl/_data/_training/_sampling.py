@@ -112,5 +112,6 @@ def draw_sample(problem: Problem, is_held: np.ndarray, seed: int) -> Sample:
         rows = _draw(split.env, cells.batch, is_measured, max_cells, seed)
         census = census if census.holds(rows) else _census(problem, rows)
     split.log(problem.selection.min_cells)
-    whole_matrix = census.matrix if census.matrix.held_rows is None else problem.source.matrix
+    is_whole = census.matrix.held_rows is None and problem.source.matrix.client is None
+    whole_matrix = census.matrix if is_whole else problem.source.matrix
     return Sample(split, cells[rows], census.matrix, whole_matrix)

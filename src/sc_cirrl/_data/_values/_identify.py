@@ -141,7 +141,7 @@ def identify(values: np.ndarray) -> Scale:
     if np.count_nonzero(values != np.rint(values)) <= 0.002 * np.count_nonzero(values):
         return COUNTS
     scale = _lattice_scale(values)
-    if scale is LINEAR and _has_unit_counts(values):
+    if scale is LINEAR and (are_counts(values) or _has_unit_counts(values)):
         return COUNTS
     if scale is not None:
         return _usual(scale)
