@@ -21,11 +21,13 @@ class Estimate:
 
     value: np.ndarray
     error: Mixture
+    #: The part of each variance that is in proportion to the effect.
+    proportional: np.ndarray | float = 0.0
 
     @property
     def pvalue(self) -> np.ndarray:
-        """For a true value of 0, which a perturbation with a direct effect does not have."""
-        return self.error.reweighted(IS_ORDINARY).pvalue(self.value)
+        """For a true value of 0, with which there is no direct effect and no error in proportion."""
+        return self.error.plus(-self.proportional).reweighted(IS_ORDINARY).pvalue(self.value)
 
     def interval(self, level: float) -> tuple[np.ndarray, np.ndarray]:
         margin = self.error.margin(level)
@@ -50,10 +52,11 @@ class Effects:
     observed: GroupMeans
     residual: GroupMeans
     corrected: Corrected
-    #: What the model's error grows by, as these cells are unlike the training screen's.
+    #: The mean of the variance that cells add by being unlike the training screen's, and the response's own variance.
     added: np.ndarray
-    #: The variance of the knockdown, which no other gene shows, in a perturbation that targets the response itself.
-    own: np.ndarray
+    response_variance: float
+    #: Whether it targets the response itself.
+    is_own: np.ndarray
     #: Guides of one target share a number.
     target: np.ndarray
 
@@ -62,15 +65,32 @@ class Effects:
         return self.residual.n_cells > 0
 
     @property
+    def _blind_value(self) -> np.ndarray:
+        return self.predicted.shift + self.corrected.value
+
+    @property
+    def _proportional(self) -> np.ndarray:
+        """A level or noise that all cells share cancels against the controls, but it may shrink or stretch effects."""
+        return np.minimum(self.added / self.response_variance, 1) * self._blind_value**2
+
+    @property
     def _known_variance(self) -> np.ndarray:
-        """The part of the correction's error that is not learnt from the perturbations."""
-        return self.corrected.amplified + self.added
+        """The part of the correction's error that is not learnt from the perturbations.
+
+        What a group adds beyond the controls, such as its batch's unknown level, counts in full.
+        """
+        return self.corrected.amplified + self._proportional + np.maximum(self.added - self.added[0], 0)
+
+    @property
+    def _knockdown(self) -> np.ndarray:
+        """The variance allowed for a knockdown of the response itself, which no other gene shows."""
+        return self.is_own * self.response_variance
 
     @cached_property
     def blind(self) -> Estimate:
         """From no measured cell."""
-        variance = self.predicted.shift_error(self.predicted.n_cells) + self._known_variance + self.own
-        return Estimate(self.predicted.shift + self.corrected.value, self.corrected.error.plus(variance))
+        variance = self.predicted.shift_error(self.predicted.n_cells) + self._known_variance + self._knockdown
+        return Estimate(self._blind_value, self.corrected.error.plus(variance), self._proportional)
 
     @cached_property
     def _level(self) -> _Level:
@@ -78,7 +98,7 @@ class Effects:
 
         In that mean the first row stands for the training screen, where the level was 0.
         """
-        rows = np.append(0, np.flatnonzero(self.is_measured[1:] & (self.own[1:] == 0)) + 1)
+        rows = np.append(0, np.flatnonzero(self.is_measured[1:] & ~self.is_own[1:]) + 1)
         sampling, codes = self.residual.error(self.residual.n_cells), np.unique(self.target[rows], return_inverse=True)[1]
         values, noise = (self.residual.mean - self.corrected.value)[rows], (sampling + self._known_variance)[rows]
         difficulty, shares = self.corrected.difficulty[rows], 1 / np.bincount(codes)[codes]
@@ -105,7 +125,7 @@ class Effects:
         level, measured_share = self._level, self.residual.n_cells / self.predicted.n_cells
         miss = self.residual.mean - level.value - self.corrected.value
         noise = self.residual.error(self.residual.n_cells) + level.variance
-        prior = level.model_error.of(self.corrected.difficulty).plus(self._known_variance + self.own)
+        prior = level.model_error.of(self.corrected.difficulty).plus(self._known_variance + self._knockdown)
         is_measured, with_noise = self.is_measured[:, None], prior.plus(noise)
         chances = np.where(is_measured, with_noise.given(miss).chances, prior.chances)
         # How far the miss is believed, under each component of the prior and on average.
@@ -116,7 +136,8 @@ class Effects:
 
         in_both = np.minimum(measured_share, measured_share[0])
         value = self.blind.value + mean_trust * miss - in_both * (self.residual.mean[0] - level.value)
-        return Estimate(value, Mixture(np.maximum(variances + self._sampling(in_both)[:, None], variances / 1e3), chances))
+        variances = np.maximum(variances + self._sampling(in_both)[:, None], variances / 1e3)
+        return Estimate(value, Mixture(variances, chances), ~self.is_measured * self._proportional)
 
     def _sampling(self, in_both: np.ndarray) -> np.ndarray:
         """What `informed` owes to the predictions' sampling, and to counting a share of the controls as they are."""

@@ -66,21 +66,8 @@ class Contrasts:
         own = model.environments["label"].iloc[model.own_pairs[model.own_pairs[:, 1] == response, 0]]
         return self.labels.isin(own) | [model.responses[response] in targets for targets in self._targets]
 
-    def _added(self, response: int, spread: Spread, effect: np.ndarray) -> np.ndarray:
-        """What the cells' added variance adds to each effect's.
-
-        Noise that all cells share does not survive the comparison with the controls, but it hides a part of the signal,
-        and so of the effect. What one group has beyond the controls, such as a batch's unknown level, counts in full.
-        """
-        group = self.grouping.group
-        if self.result.added is None:
-            return np.zeros(len(self.labels))
-        added = group_means(self.result.added[group >= 0, response], group[group >= 0], len(self.labels))
-        hidden = np.minimum(added / max(spread.response - spread.residual, 0.05 * spread.response), 2)
-        return hidden * (effect**2 + np.median(effect[1:] ** 2)) + np.maximum(added - added[0], 0)
-
     def effects(self, response: int) -> Effects:
-        result, env = self.result, self._training_env
+        result, env, group = self.result, self._training_env, self.grouping.group
         head = result.model.heads[response]
         spread, offset = Spread.of(head), result.offset[:, response]
         predictions, observations = result.left_out[:, response] - offset, result.observed[:, response] - offset
@@ -92,8 +79,9 @@ class Contrasts:
             observed=self.grouping.means(observations, spread.response),
             residual=self.grouping.means(observations - predictions, spread.residual),
             corrected=correction,
-            added=self._added(response, spread, predicted.shift + correction.value),
-            own=self.targets_response(response) * spread.response,
+            added=group_means(result.added_variance[group >= 0, response], group[group >= 0], len(env)),
+            response_variance=spread.response,
+            is_own=self.targets_response(response),
             target=np.where(env > 0, head.folds.target[env], -1 - np.arange(len(env))),
         )
 
