@@ -62,7 +62,7 @@ class Contrast:
         stratum, sizes = np.where(n_controls[batch] > 0, batch, n_batches), np.bincount(group)
         shares = sparse.csr_array((1 / sizes[group], (group, stratum)), shape=(len(sizes), n_batches + 1))
         of_controls = shares.power(2) @ (1 / np.append(n_controls, n_controls.sum()).clip(min=1))
-        return cls(z - centres[stratum], group, control, 1 / sizes + of_controls, np.count_nonzero(n_controls))
+        return cls(z - centres[stratum], group, control, 1 / sizes + of_controls, int(np.count_nonzero(n_controls)))
 
     def distances(self) -> np.ndarray:
         """Mahalanobis distances by the cells' spread within groups, less what sampling noise adds to their squares."""

@@ -2,19 +2,11 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 
-from sc_cirrl._data import Screen
 from sc_cirrl._latents import Contrast, Gaussians
-from sc_cirrl._store import Model, find, read_result
+from sc_cirrl._pipeline._batches import batch_codes
+from sc_cirrl._store import read_result
 from sc_cirrl._store._plain import categorical
 from sc_cirrl.get._tables import describe, require_labels
-
-
-def _batch_codes(data: AnnData, key: str | None, model: Model) -> np.ndarray:
-    holder = find(data, key)[0]
-    if (batch_key := model.locations.get("batch_key", model.schema.locations.batch_key)) is None:
-        return np.zeros(holder.n_obs, int)
-    batches = Screen(holder, None if holder is data else data).obs(batch_key, "batch_key")
-    return pd.factorize(batches, use_na_sentinel=False)[0]
 
 
 def _adjusted(pvalues: np.ndarray) -> np.ndarray:
@@ -72,7 +64,7 @@ def perturbations(adata: AnnData, *, key: str | None = None) -> AnnData:
 
     gaussians, distances, pvalues = Gaussians.of(z, group), *np.full((2, len(labels)), np.nan)
     if (control := labels.get_indexer([result.model.labelling.control_name])[0]) >= 0:
-        contrast = Contrast.of(z, group, control, _batch_codes(adata, key, result.model)[is_labelled])
+        contrast = Contrast.of(z, group, control, batch_codes(adata, key, result.model)[is_labelled])
         distances, pvalues = contrast.distances(), contrast.pvalues()
     columns = {"n_cells": gaussians.sizes, "split": categorical(split), "distance": distances, "pvalue": pvalues}
     return AnnData(

@@ -14,7 +14,7 @@ from sc_cirrl._utils._settings import Training
 from sc_cirrl._utils._training import Losses, Weights, choose_device, descend, tensor
 
 _N_STEPS, _BATCH_SIZE, _LEARNING_RATE = 40, 512, 0.01
-_STEPS_PER_RECORD = 4
+_STEPS_PER_RECORD, _RECORDED_CELLS = 4, 1024
 #: L_G is taken with uncorrelated latents of this standard deviation, so that shrinking or copying them cannot lower it.
 _LATENT_SCALE = 30
 
@@ -91,14 +91,13 @@ def train(
         torch.tensor(is_evident, device=device),
         training.alpha,
     )
-    rows = torch.tensor(
-        rng.choice(len(scores), (_N_STEPS + 2, _BATCH_SIZE), p=cells.weights / len(scores)), device=device
-    )
+    sample = rng.choice(len(scores), _N_STEPS * _BATCH_SIZE + _RECORDED_CELLS, p=cells.weights / len(scores))
+    rows = torch.tensor(sample, device=device)
 
     def batch(rows: torch.Tensor) -> _Batch:
         return _Batch(rows, torch.randn(2, len(rows), len(covariance), generator=generator, device=device))
 
-    recorded, steps, records = batch(rows[_N_STEPS:].flatten()), count(), []
+    recorded, steps, records = batch(rows[-_RECORDED_CELLS:]), count(), []
 
     @torch.no_grad()
     def record(step: int, weights: Weights) -> None:
@@ -107,7 +106,7 @@ def train(
     def losses(weights: Weights) -> Losses:
         if (step := next(steps)) % _STEPS_PER_RECORD == 0:
             record(step, weights)
-        return objective(weights, batch(rows[step]))
+        return objective(weights, batch(rows[step * _BATCH_SIZE : (step + 1) * _BATCH_SIZE]))
 
     descent = descend(
         _start(covariance, cells.n_envs, n_latent),
