@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 
-from sc_cirrl._data import as_list, column, modalities
+from sc_cirrl._data import as_list, column, in_memory, modalities
 from sc_cirrl._store._entry import from_entry, is_model, to_entry
 from sc_cirrl._store._model import Model
 from sc_cirrl._store._plain import categorical
@@ -112,7 +112,7 @@ def write(adata: AnnData, results: dict[str, Result]) -> None:
     with _writing:  # threads may be fitting the same AnnData under other keys
         adata.uns = dict(adata.uns) | entries
         if not isinstance(adata.obs, pd.DataFrame):
-            adata.obs = adata.obs.to_memory()
+            adata.obs = in_memory(adata.obs)
         for key, result in results.items():
             _write_cells(adata, key, result)
 
