@@ -69,5 +69,7 @@ def test_each_response_uses_the_labels_that_it_has(counts):
     reference = fit(counts, response=["fitness", "score"], holdout="gene1")
     new = reference[reference.obs["target"] == "gene1"].copy()
     new.obs["fitness"], new.obs["score"] = new.obs["fitness"] + 5, np.nan
-    blind, told = (get.predictions(adapted(new, reference, labelled=mask)) for mask in (None, np.arange(new.n_obs) < 10))
+    blind, told = (
+        get.predictions(adapted(new, reference, labelled=mask)) for mask in (None, np.arange(new.n_obs) < 10)
+    )
     assert (told - blind).mean().tolist() == [pytest.approx(5, abs=0.8), pytest.approx(0, abs=1e-6)]

@@ -10,7 +10,7 @@ from sc_cirrl._effects._gene_model import GeneModel, Shifts
 #: Of the mean prediction itself, as the predictor is regularised.
 _PREDICTION = 0.1, 0.1
 #: Of the shrinkage that the cells' noise causes, by `Programs.gain`.
-_SHRINKAGE = 1.0, 0.45
+_SHRINKAGE = 1.2, 0.45
 #: Of the targeted gene's misleading share of the programs.
 _TARGETED = 1.0, 0.4
 #: Of each program's share of the prediction, as it may act otherwise between perturbations than between cells.

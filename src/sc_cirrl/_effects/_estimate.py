@@ -99,7 +99,10 @@ class Effects:
         In that mean the first row stands for the training screen, where the level was 0.
         """
         rows = np.append(0, np.flatnonzero(self.is_measured[1:] & ~self.is_own[1:]) + 1)
-        sampling, codes = self.residual.error(self.residual.n_cells), np.unique(self.target[rows], return_inverse=True)[1]
+        sampling, codes = (
+            self.residual.error(self.residual.n_cells),
+            np.unique(self.target[rows], return_inverse=True)[1],
+        )
         values, noise = (self.residual.mean - self.corrected.value)[rows], (sampling + self._known_variance)[rows]
         difficulty, shares = self.corrected.difficulty[rows], 1 / np.bincount(codes)[codes]
         values[0], noise[0], difficulty[0] = 0, 0, 1

@@ -87,7 +87,7 @@ class Contrasts:
 
 
 def blind_effects(result: Result) -> pd.DataFrame:
-    """Perturbations × responses: the effects estimated from no measured cell, with batches only as the fit levelled them."""
+    """Perturbations × responses: the effects from no measured cell, with batches as the fit levelled them."""
     contrasts, responses = Contrasts.of(result, np.zeros(len(result.env), int)), result.model.responses
     values = {name: contrasts.effects(r).blind.value for r, name in enumerate(responses)}
     return pd.DataFrame(values, contrasts.labels).iloc[1:]

@@ -55,6 +55,7 @@ def _draw_scatter(canvas: Canvas, table: pd.DataFrame, fdr: float) -> dict[str, 
         size = np.clip(40 / len(table) ** 0.4, 1.5, 5)
         ax.plot(table["observed"][shown], table["predicted"][shown], "o", color=colour, markersize=size, label=name)
     ax.axline((0, 0), slope=1, color=INK, linewidth=0.8)
+    ax.margins(0.12)
     points, named = table[["observed", "predicted"]].to_numpy(), np.empty((0, 2))
     for row in np.argsort(-np.abs(points).max(1))[: 4 * _N_NAMED]:
         is_crowded = (np.abs(named - points[row]) < np.ptp(points, axis=0) * [0.25, 0.05]).all(1).any()

@@ -37,7 +37,8 @@ def adapt(
     env_key
         The column of `obs` that names each new cell's perturbation.
     labelled
-        A boolean column of `obs`, or array, marking the cells whose responses may be used. No other is.
+        A boolean column of `obs`, or array, marking the cells whose responses may be used. No other is, except
+        that measured controls set their batch's level, as in :func:`~sc_cirrl.tl.predict`.
     key, modality, client, copy, **locations
         As in :func:`~sc_cirrl.tl.predict`.
 
