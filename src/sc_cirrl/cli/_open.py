@@ -64,9 +64,10 @@ def _mudata(group: Any) -> Any:
         import mudata
     except (ImportError, TypeError) as error:  # TypeError: mudata 0.4 beside anndata 0.14
         raise UnsupportedError(f"Reading h5mu needs mudata ({error}): pip install mudata 'anndata<0.14'") from error
-    # mudata 0.3 warns that it will stop copying the modalities' columns; the file's own `obs` replaces them.
-    with warnings.catch_warnings(action="ignore", category=FutureWarning):
-        mdata = mudata.MuData({name: _anndata(group["mod"][name]) for name in group["mod"]})
+    parts = {name: _anndata(group["mod"][name]) for name in group["mod"]}
+    # mudata warns about how it gathers the modalities' columns; the file's own `obs` replaces them.
+    with warnings.catch_warnings(action="ignore"):
+        mdata = mudata.MuData(parts)
     mdata.obs = ad.io.read_elem(group["obs"]).reindex(mdata.obs_names)
     return mdata
 
