@@ -83,7 +83,9 @@ class Chunker:
         values, divisor = self.predictors.predictors(cells, block)
         x, y = dense(values), self.responses(cells, block)
         depth = np.empty((len(x), 0), np.float32) if self.depth_summary is None else self.depth_summary(x, divisor)
-        is_counted = np.ones(len(x), bool) if self.genes is None else has_counts(self.genes, cells, block)
+        is_counted = np.ones(len(x), bool)
+        if self.genes is not None:
+            is_counted = has_counts(self.genes, cells, block, x @ np.ones(x.shape[1], np.float32))
         y[np.ix_(~is_counted, self.responses.is_in_block)] = np.nan
         y[~cells.is_selected] = np.nan
         chunk = Chunk(cells.rows, x, depth, y, np.zeros(y.shape), is_counted & cells.is_selected)

@@ -82,7 +82,7 @@ def _group_sums(reader: Reader, targets: Targets, cells: Annotations, block: Blo
 
 def associations(sample: Sample, reader: Reader, cells: Annotations, targets: Targets) -> list[Association]:
     """One for each fold's model, and lastly for all cells. Cells that the same models see are summed together."""
-    is_visible = sample.is_visible
+    is_visible = sample.is_visible_among(cells)
     seen_by = (1 << np.arange(len(is_visible))) @ is_visible
     totals: dict[int, Sums] = {}
     for parts in sample.matrix.map(partial(_group_sums, reader, targets), replace(cells, batch=seen_by)):

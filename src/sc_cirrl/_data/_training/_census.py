@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 
 from sc_cirrl._data._annotations import Annotations
-from sc_cirrl._data._storage._blocks import Block, stored_values, take_columns
+from sc_cirrl._data._storage._blocks import Block, dense, row_totals, stored_values, take_columns
 from sc_cirrl._data._storage._matrix import Matrix
 from sc_cirrl._data._storage._packed import Packed, PackedRows
 from sc_cirrl._data._values._depth import has_counts
@@ -30,8 +30,7 @@ class Census:
 def _has_gene_response(responses: np.ndarray, block: Block) -> np.ndarray:
     if not len(responses) or np.isfinite(stored_values(block).sum()):
         return np.full(block.shape[0], len(responses) > 0)
-    values = take_columns(block, responses)
-    return np.isfinite(values if isinstance(values, np.ndarray) else values.toarray()).any(axis=1)
+    return np.isfinite(dense(take_columns(block, responses))).any(axis=1)
 
 
 def _count_block(
@@ -41,7 +40,7 @@ def _count_block(
     kept = None
     if keeps and cells.is_selected.any():
         kept = Packed.of(block if cells.is_selected.all() else block[np.flatnonzero(cells.is_selected)])
-    return has_counts(genes, cells, block), _has_gene_response(responses, block), kept
+    return has_counts(genes, cells, block, row_totals(block, genes)), _has_gene_response(responses, block), kept
 
 
 def _rows_that_fit(matrix: Matrix, cells: Annotations, wanted: np.ndarray) -> np.ndarray:

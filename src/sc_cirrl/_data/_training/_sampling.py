@@ -41,6 +41,9 @@ class Sample:
         without = [~hidden[self.env] & (self.fold != fold) for fold, hidden in enumerate(self.split.folds.is_hidden)]
         return np.array([*without, np.ones(len(self.cells), bool)])
 
+    def is_visible_among(self, some: Annotations) -> np.ndarray:
+        return self.is_visible[:, np.searchsorted(self.cells.rows, some.rows)]
+
 
 def _measured_first(group: np.ndarray, is_measured: np.ndarray, size: int, rng: np.random.Generator) -> np.ndarray:
     """At most `size` positions from every group in turn. Cells without a response only fill the room that is left."""

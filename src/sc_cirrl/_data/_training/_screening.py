@@ -23,7 +23,7 @@ SMALL_PANEL = 512
 MAX_PREDICTORS = 1280
 _MOST_VARIABLE = 1024
 _MIN_BY_RESPONSE, _MAX_FOR_PROGRAMS = 8, 640
-_N_PROGRAMS, _CELLS_FOR_PROGRAMS = 10, 5000
+_N_PROGRAMS, _CELLS_FOR_PROGRAMS, _CELLS_AGAINST_PROGRAMS = 10, 5000, 30_000
 
 
 @dataclass(frozen=True)
@@ -82,13 +82,18 @@ def _by_program(sample: Sample, reader: Reader, related: list[np.ndarray]) -> li
     union, few = np.unique(np.concatenate(related)), sample.cells.thinned(_CELLS_FOR_PROGRAMS)
     narrow = replace(reader, columns=reader.columns[union])
     x = np.vstack([dense(block) for block, _ in sample.matrix.map(narrow.predictors, few)])
-    is_visible = sample.is_visible[:, np.searchsorted(sample.cells.rows, few.rows)]
+    is_visible = sample.is_visible_among(few)
     loadings = np.zeros((len(reader.columns), len(related), _N_PROGRAMS), np.float32)
     for model, genes in enumerate(related):
         seen = x[np.ix_(is_visible[model], np.searchsorted(union, genes))]
         axes = leading_axes(seen - seen.mean(axis=0), _N_PROGRAMS)[1]
         loadings[genes, model, : axes.shape[1]] = axes
-    found = associations(sample, reader, sample.cells, partial(_projected, loadings.reshape(len(loadings), -1)))
+    found = associations(
+        sample,
+        reader,
+        sample.cells.thinned(_CELLS_AGAINST_PROGRAMS),
+        partial(_projected, loadings.reshape(len(loadings), -1)),
+    )
     own = (slice(model * _N_PROGRAMS, (model + 1) * _N_PROGRAMS) for model in range(len(related)))
     return [_strongest(each.with_all(columns), _N_PROGRAMS) for each, columns in zip(found, own, strict=True)]
 

@@ -5,18 +5,18 @@ from dataclasses import dataclass
 import numpy as np
 
 from sc_cirrl._data._annotations import Annotations
-from sc_cirrl._data._storage._blocks import Block, row_totals, take_columns
+from sc_cirrl._data._storage._blocks import Block, take_columns
 from sc_cirrl._data._values._transform import Scale
 
 #: In a narrower matrix, a row of zeros is a measurement like any other. More so if `depth_key` says that it is.
 _GENES_TO_TELL_EMPTY, _GENES_TO_OVERRULE_DEPTH = 10, 50
 
 
-def has_counts(genes: np.ndarray, cells: Annotations, block: Block) -> np.ndarray:
-    """Mark the cells that are not empty, by `depth_key` and by these columns."""
+def has_counts(genes: np.ndarray, cells: Annotations, block: Block, sums: np.ndarray) -> np.ndarray:
+    """Mark the cells that are not empty, by `depth_key` and by these columns. Only those whose `sums` are 0 can be."""
     is_counted = cells.depth != 0
     if len(genes) >= (_GENES_TO_TELL_EMPTY if np.isnan(cells.depth).all() else _GENES_TO_OVERRULE_DEPTH):
-        suspects = np.flatnonzero(row_totals(block, genes) == 0)
+        suspects = np.flatnonzero(sums == 0)
         is_counted[suspects] &= abs(take_columns(block[suspects], genes)).sum(axis=1) > 0
     return is_counted
 

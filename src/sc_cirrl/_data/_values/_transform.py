@@ -53,7 +53,8 @@ class Scale:
         values = stored_values(block)
         with np.errstate(over="ignore"):
             if self.curve == "log":
-                np.expm1(values if self.slope == 1 else values * np.float32(self.slope), out=values)
+                np.exp(values if self.slope == 1 else values * np.float32(self.slope), out=values)
+                values -= 1
             elif self.curve == "root":
                 np.square(values, out=values)
         return block
@@ -66,8 +67,11 @@ class Scale:
         """The inverse of `undo`."""
         values = stored_values(block)
         with np.errstate(invalid="ignore", divide="ignore"):
-            if self.curve in ("log", "root"):
-                (np.log1p if self.curve == "log" else np.sqrt)(values, out=values)
+            if self.curve == "log":  # numpy's log and exp are several times faster than its log1p and expm1
+                values += 1
+                np.log(values, out=values)
+            elif self.curve == "root":
+                np.sqrt(values, out=values)
         if self.slope != 1:
             values /= np.float32(self.slope)
         if self.floor is None or self.spread is None:
