@@ -9,6 +9,11 @@ from sc_cirrl._data._labels import UNASSIGNED, factorise
 from sc_cirrl._data._screen import Screen
 
 
+def evenly_spaced(n: int, size: int) -> np.ndarray:
+    """At most `size` of the positions below `n`."""
+    return np.arange(min(n, size)) * n // max(min(n, size), 1)
+
+
 @dataclass(frozen=True)
 class Annotations:
     """Arrays with an entry for each of some cells. A slice of them travels with each block of the matrix."""
@@ -41,7 +46,7 @@ class Annotations:
 
     def thinned(self, size: int) -> "Annotations":
         """At most `size` of the cells, evenly spaced."""
-        return self if len(self) <= size else self[np.arange(size) * len(self) // size]
+        return self if len(self) <= size else self[evenly_spaced(len(self), size)]
 
 
 def _read_depth(screen: Screen, key: str, is_selected: np.ndarray) -> np.ndarray:

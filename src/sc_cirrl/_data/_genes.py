@@ -42,7 +42,7 @@ class Columns:
     @classmethod
     def of(cls, var: Any, gene_symbols: str | None = None) -> "Columns":
         ids = symbols = _text(np.asarray(var.index))
-        if gene_symbols in var.columns:
+        if gene_symbols is not None and gene_symbols in var.columns:
             given = column(var, gene_symbols)
             symbols = _text(np.where(given.isna(), ids, given.to_numpy(dtype=object)))
         is_gene = ~has_feature_type(var, NOT_GENES)

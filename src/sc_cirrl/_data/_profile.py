@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from sc_cirrl._data._annotations import evenly_spaced
 from sc_cirrl._data._batches import measured_means
 from sc_cirrl._data._values._reader import Panel
 from sc_cirrl._utils._cells import Cells
@@ -90,8 +91,7 @@ class Factors:
 
 
 def _few(cells: Cells) -> np.ndarray:
-    size = min(len(cells.env), _PROFILED_CELLS)
-    return np.arange(size) * len(cells.env) // size
+    return cells.x[evenly_spaced(len(cells.x), _PROFILED_CELLS)]
 
 
 @dataclass(frozen=True)
@@ -108,7 +108,8 @@ class Unlevelled:
 
     @classmethod
     def of(cls, cells: Cells, predictors: Panel, response_genes: Panel | None, is_gene: np.ndarray) -> "Unlevelled":
-        x, y = cells.x[_few(cells)], cells.y
+        measured = np.flatnonzero(~np.isnan(cells.y).all(axis=1))
+        x, y = _few(cells), cells.y[measured[evenly_spaced(len(measured), 5 * _PROFILED_CELLS)]]
         linear_x, linear_y = predictors.linear(x), y.copy()
         if response_genes is not None:
             linear_y[:, is_gene] = response_genes.linear(y[:, is_gene])
@@ -117,7 +118,7 @@ class Unlevelled:
             Marginals.of(y, linear_y),
             np.quantile(linear_x.sum(axis=1, dtype=float), [0.002, 0.998]),
             float(np.median(cells.depth[:, 0])) if cells.depth.shape[1] else np.nan,
-            fingerprints(x[:: max(1, len(x) // _N_FINGERPRINTS)]),
+            fingerprints(x[evenly_spaced(len(x), _N_FINGERPRINTS)]),
         )
 
 
@@ -134,8 +135,8 @@ class Profile:
 
     @classmethod
     def of(cls, unlevelled: Unlevelled, cells: Cells) -> "Profile":
-        factors, sizes = Factors.of(cells.x[_few(cells)]), np.bincount(cells.env)
+        factors, sizes = Factors.of(_few(cells)), np.bincount(cells.env)
         means = group_means(cells.x, cells.env, len(sizes))
         shifts = factors.distance(means[1:] - means[0]) - 1 / sizes[1:] - 1 / sizes[0]
-        control_y = measured_means(cells.y, np.minimum(cells.env, 1), 2)[0][0]
+        control_y = measured_means(cells.y[cells.env == 0], np.zeros(sizes[0], int), 1)[0][0]
         return cls(unlevelled, factors, int(sizes[0]), means[0], control_y, float(max(shifts.max(), 0)))

@@ -58,6 +58,10 @@ class Response:
         """A gene is normalised by its cell's depth. Anything else has values of its own."""
         return self.place.kind in ("var", "raw") and bool(self.place.columns.is_gene[self.column])
 
+    @property
+    def kind(self) -> str:
+        return "gene" if self.is_gene else "obs" if self.place.kind == "obs" else "assay"
+
 
 def _numbers(table: pd.DataFrame) -> np.ndarray:
     for name, dtype in table.dtypes.items():
@@ -160,6 +164,6 @@ def read_values(responses: list[Response | None], n_cells: int) -> np.ndarray:
     for place in dict.fromkeys(response.place for response in found.values()):
         here = [i for i, response in found.items() if response.place is place]
         values[:, here] = place.read(np.array([found[i].column for i in here]))
-    for i in np.flatnonzero(n_infinite := np.isinf(values).sum(axis=0)):
+    for i in np.flatnonzero(n_infinite := np.isinf(values).sum(axis=0)).tolist():
         raise ValueError(f"The response {found[i].name!r} is infinite in {n_infinite[i]} cells. Set those to NaN.")
     return values

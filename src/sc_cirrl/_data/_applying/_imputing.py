@@ -59,7 +59,8 @@ class Imputer:
 def _missing_genes_error(panel: Panel, lacking: np.ndarray, why: str = "") -> ValueError:
     return ValueError(
         f"The data lack {len(lacking):,} of the {len(panel.names):,} genes that the model needs, or have them only as "
-        f"zeros{why}: {listing(panel.symbols[lacking])}. Refit with `mask_var=` set to the genes that both screens have."
+        f"zeros{why}: {listing(panel.symbols[lacking])}. "
+        "Refit with `mask_var=` set to the genes that both screens have."
     )
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from sc_cirrl._data._annotations import Annotations, annotate
+from sc_cirrl._data._annotations import Annotations, annotate, evenly_spaced
 from sc_cirrl._data._applying._centring import refuse_own_centring
 from sc_cirrl._data._applying._imputing import Imputer, imputer_for
 from sc_cirrl._data._applying._levelling import batch_levels, levels_of_format_1
@@ -99,7 +99,7 @@ def _levels(data: _Opened, profile: Profile, loadings: np.ndarray) -> Levels:
         )
     controls = np.intersect1d(data.controls, surveyed)
     if len(controls) < 200 or data.stream.matrix.in_memory:
-        controls = data.controls[:: -(-len(data.controls) // _CONTROLS_FOR_SHIFT) or 1]
+        controls = data.controls[evenly_spaced(len(data.controls), _CONTROLS_FOR_SHIFT)]
     variance = reference.variance_of_shift(data.means(controls), data.means(surveyed))
     return Levels(np.zeros((1, len(data.present)), np.float32), np.zeros((1, len(variance))), variance[None])
 

@@ -51,7 +51,8 @@ class Predictors:
         found = locate(panel.names, panel.symbols, source.columns)
         if (n_found := (found >= 0).sum()) < len(found) / 2 and (key := better_symbols(screen, panel, n_found)):
             raise KeyError(
-                f"The model's genes, such as {listing(panel.symbols, 2)}, are not `var_names`. Pass gene_symbols={key!r}."
+                f"The model's genes, such as {listing(panel.symbols, 2)}, are not `var_names`. "
+                f"Pass gene_symbols={key!r}."
             )
         # A column more or less makes it another embedding.
         can_impute = schema.profile is not None and where.obsm is None
@@ -70,10 +71,10 @@ def _without_padding(schema: Schema, found: np.ndarray, survey: Survey, labels: 
     read = np.flatnonzero(found[: schema.predictors.n_read] >= 0)
     # A knockout may silence its gene in all the cells only if it is all that they hold.
     targets = [] if labels is None else [labels.targets[code] for code in np.unique(labels.codes[labels.codes >= 0])]
-    is_targeted = schema.targeted(targets).all(axis=0) & bool(targets)
+    is_targeted = schema.targeted(targets)[:, read].sum(axis=0) >= max(len(targets), 1)
     padding = is_padding(
-        survey.values[:, found[read]], schema.profile.unlevelled.genes.share_detected[read], is_targeted[read]
+        survey.values[:, found[read]], schema.profile.unlevelled.genes.share_detected[read], is_targeted
     )
     if not padding.any():
         return found
-    return np.where((found >= 0) & survey.values.any(axis=0)[found], found, -1)
+    return np.where((found >= 0) & survey.values[:, found].any(axis=0), found, -1)

@@ -71,7 +71,7 @@ def _stored_scale(reader: Reader, survey: Survey) -> Scale | None:
 
 
 def _may_be_counts(values: np.ndarray) -> bool:
-    """For corrected counts in too few cells to tell: they are not negative, and lie near whole numbers or above logs."""
+    """For too few cells to tell: corrected counts are not negative, and lie near whole numbers or above logs."""
     positive = values[values > 0]
     is_near_whole = np.mean(np.abs(positive - np.rint(positive)) < 0.1) > 0.5
     return bool(len(values) < _CELLS_FOR_MEANS and values.min() >= 0 and (is_near_whole or values.max() > 25))

@@ -80,7 +80,8 @@ class Shallowness:
             return None
         if len(log_depth) >= 30:
             logger.info(f"These cells have {ratio:.0%} of the training cells' depth, so the intervals widen.")
-        grid = np.linspace(*np.quantile(log_depth, [0.01, 0.99]) + np.array([-0.1, 0.1]), _N_DEPTHS)
+        low, high = np.quantile(log_depth, [0.01, 0.99])
+        grid = np.linspace(low - 0.1, high + 0.1, _N_DEPTHS)
         units = np.exp(-grid) * ((target_sum or 1) if summary.source == "divisor" else 1)
         return cls(grid, np.array([_added_variance(schema, profile, loadings, unit, unit * ratio) for unit in units]))
 

@@ -35,6 +35,7 @@ class OpenCsr:
 
     group: Any
     shape: tuple[int, int]
+    is_sparse = True
 
     def __getitem__(self, rows: slice) -> Block:
         return _read_rows(self.group, *rows.indices(self.shape[0])[:2], self.shape[1])

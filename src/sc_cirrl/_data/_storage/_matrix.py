@@ -85,8 +85,12 @@ class Matrix:
         return self.array.shape[1]
 
     @property
+    def _is_array(self) -> bool:
+        return isinstance(self.array, np.ndarray) or sparse.issparse(self.array)
+
+    @property
     def in_memory(self) -> bool:
-        return isinstance(self.array, np.ndarray | PackedRows) or sparse.issparse(self.array)
+        return self._is_array or isinstance(self.array, PackedRows)
 
     def on(self, client: Any) -> "Matrix":
         """The same matrix, with its blocks handled by a cluster. What its workers cannot read is read here and sent."""
@@ -113,8 +117,7 @@ class Matrix:
         """Yield `function(some cells, their float32 block)` until `cells` is used up. Blocks must not be written to."""
         positions = cells.rows if self.held_rows is None else np.searchsorted(self.held_rows, cells.rows)
         # Any rows of an array in memory are cheap to gather, so its blocks are full however few cells are wanted.
-        is_gathered = isinstance(self.array, np.ndarray) or sparse.issparse(self.array)
-        number = (np.arange(len(positions)) if is_gathered else positions) // self.block_rows
+        number = (np.arange(len(positions)) if self._is_array else positions) // self.block_rows
         edges = [*np.flatnonzero(np.diff(number, prepend=-1)), len(positions)]
         tasks = ((function, cells[a:b], *self._cut(positions[a:b])) for a, b in pairwise(edges))
         if self.client is not None:
@@ -139,7 +142,8 @@ class Matrix:
 
     @property
     def block_rows(self) -> int:
-        n_rows = int(np.clip(BLOCK_VALUES // max(1, self.n_columns), 1, _BLOCK_ROWS))
+        is_sparse = sparse.issparse(self.array) or getattr(self.array, "is_sparse", False)
+        n_rows = int(np.clip(BLOCK_VALUES * (4 if is_sparse else 1) // max(1, self.n_columns), 1, _BLOCK_ROWS))
         # Blocks end where the storage's own chunks do, so that no chunk is decoded twice.
         chunks = getattr(self.array, "chunksize", None) or getattr(self.array, "chunks", None)
         if chunks and chunks[0] * self.n_columns <= 8 * BLOCK_VALUES:
@@ -152,8 +156,7 @@ class Matrix:
         start, stop = int(positions[0]), int(positions[-1]) + 1
         wanted = None if stop - start == len(positions) else positions - start
         is_flat_file = isinstance(self.array, h5py.Dataset) and self.array.chunks is None
-        is_gathered = isinstance(self.array, np.ndarray) or sparse.issparse(self.array)
-        if wanted is not None and (is_gathered or (is_flat_file and 4 * len(positions) < stop - start)):
+        if wanted is not None and (self._is_array or (is_flat_file and 4 * len(positions) < stop - start)):
             return self.array[positions], None
         piece = self.array[start:stop]
         must_read_here = self.client is not None and not self.travels

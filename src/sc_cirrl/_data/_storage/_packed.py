@@ -50,6 +50,7 @@ class PackedRows:
     def __init__(self, blocks: list[Packed]) -> None:
         self.blocks, self.edges = blocks, np.cumsum([0, *(block.shape[0] for block in blocks)])
         self.shape = (int(self.edges[-1]), blocks[0].shape[1])
+        self.is_sparse = all(len(block.parts) > 1 for block in blocks)
 
     def __getitem__(self, rows: slice) -> Block:
         start, stop, _ = rows.indices(self.shape[0])

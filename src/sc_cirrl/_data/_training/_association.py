@@ -8,14 +8,14 @@ from operator import add
 import numpy as np
 
 from sc_cirrl._data._annotations import Annotations
-from sc_cirrl._data._storage._blocks import Block, dense
+from sc_cirrl._data._storage._blocks import Block, dense, stored_values
 from sc_cirrl._data._training._sampling import Sample
 from sc_cirrl._data._values._reader import Reader
 from sc_cirrl._utils._linear import whitener
 
 #: A constant, the log depth and its square. Dividing by depth makes every gene vary with it, which tells nothing.
 _N_NUISANCES = 3
-#: Against more columns than this, a dense product is faster than a sparse one.
+#: Against more columns than this, a dense product is faster unless the genes are very sparse.
 _DENSE_FROM = 64
 
 #: From some cells and their genes to the columns that genes are tested against.
@@ -38,8 +38,9 @@ class Sums:
 
     @classmethod
     def of(cls, x: Block, columns: np.ndarray) -> "Sums":
-        cross = (dense(x) if columns.shape[1] > _DENSE_FROM else x).T @ columns.astype(np.float32)
-        return cls(cross.astype(float), columns.T @ columns, column_squares(x))
+        is_dense_faster = columns.shape[1] > _DENSE_FROM and stored_values(x).size > 0.1 * x.shape[0] * x.shape[1]
+        cross = (dense(x) if is_dense_faster else x).T @ columns.astype(np.float32)
+        return cls(cross, columns.T @ columns, column_squares(x))
 
     def __add__(self, other: "Sums") -> "Sums":
         return Sums(self.cross + other.cross, self.among + other.among, self.squares + other.squares)

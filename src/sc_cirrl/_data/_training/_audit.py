@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from sc_cirrl._data._annotations import evenly_spaced
 from sc_cirrl._data._genes import other_genes
 from sc_cirrl._data._problem import Problem
 from sc_cirrl._data._storage._blocks import dense
@@ -42,7 +43,7 @@ def _audited(y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Some cells with responses, and a mark on the responses that they nearly all have: gaps would look like noise."""
     n_known = (~np.isnan(y)).sum(axis=1)
     measured = np.flatnonzero(n_known >= max(1, n_known.max() / 2))
-    few = measured[:: -(-len(measured) // _AUDITED_CELLS) or 1]
+    few = measured[evenly_spaced(len(measured), _AUDITED_CELLS)]
     return few, (~np.isnan(y[few])).sum(axis=0) >= max(0.98 * len(few), 100)
 
 

@@ -1,4 +1,4 @@
-"""The first pass over the matrix: which cells have counts and a response, keeping the rows that will be needed again."""
+"""The first pass over the matrix: which cells have counts and a response. It keeps the rows needed later."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -61,7 +61,8 @@ def take_census(
     """Read every cell once. `genes` tell an empty cell, and `wanted` are the likely training sample."""
     is_kept = _rows_that_fit(matrix, cells, wanted)
     count = partial(_count_block, genes, responses, bool(is_kept.any()))
-    flags, blocks, n_bytes = [], [], 0
+    blocks: list[Packed] = []
+    flags, n_bytes = [], 0
     for *block_flags, kept in matrix.map(count, cells.selecting(is_kept)):
         flags.append(block_flags)
         n_bytes += 0 if kept is None else kept.nbytes

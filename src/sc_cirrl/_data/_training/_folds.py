@@ -133,7 +133,8 @@ def outer_folds(
         targets = listing(frozenset().union(*sets))
         raise ValueError(f"Cross-validation needs at least 2 targets with enough cells; there is {targets}.")
     dealt = _deal(sets, n_folds, rng)
-    pending, masks = [np.flatnonzero(dealt == fold) for fold in np.unique(dealt)], []
+    pending = [np.flatnonzero(dealt == fold) for fold in np.unique(dealt)]
+    masks: list[tuple[np.ndarray, np.ndarray]] = []
     while pending and len(masks) < 4 * n_folds:
         scored = _affordable(sets, candidates := pending.pop(0))
         if len(scored) < len(candidates):

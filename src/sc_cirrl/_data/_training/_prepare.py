@@ -4,11 +4,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from sc_cirrl._data._batches import Batches, measured_means
+from sc_cirrl._data._batches import Batches
 from sc_cirrl._data._problem import Problem
 from sc_cirrl._data._profile import Profile, Unlevelled
 from sc_cirrl._data._schema import Locations, Schema
-from sc_cirrl._data._stream import Chunker, Stream
+from sc_cirrl._data._stream import Chunker, ResponseReader, Stream
 from sc_cirrl._data._training._audit import audit_leaks, audit_responses
 from sc_cirrl._data._training._footprint import require_room
 from sc_cirrl._data._training._readers import Readers, choose_readers
@@ -32,16 +32,11 @@ class Prepared:
     stream: Stream
 
 
-def _for_screening(problem: Problem, sample: Sample, y: np.ndarray) -> np.ndarray:
-    """The responses less their batch's mean, and unknown where a perturbation targets them."""
-    y = np.where(problem.targets_response[problem.labels.codes[sample.cells.rows]], np.nan, y)
-    return y - measured_means(y, sample.cells.batch, sample.cells.batch.max() + 1)[0][sample.cells.batch]
-
-
 def _load(sample: Sample, chunker: Chunker, y: np.ndarray) -> Cells:
     """The sample before batches are levelled. `x` is filled in place, so that it is never held twice."""
     x, depths, start = np.empty((len(y), len(chunker.predictors.columns)), np.float32), [], 0
-    for chunk in sample.matrix.map(chunker, sample.cells):
+    without_responses = replace(chunker, responses=ResponseReader(np.zeros(sample.cells.values.shape[1], bool)))
+    for chunk in sample.matrix.map(without_responses, sample.cells):
         x[start : start + len(chunk.x)] = chunk.x
         depths.append(chunk.depth)
         start += len(chunk.x)
@@ -81,9 +76,10 @@ def prepare(problem: Problem, is_held: np.ndarray, supervised: bool, rng: int) -
     y = np.vstack(list(sample.matrix.map(readers.responses, sample.cells)))
     audit_responses(problem, readers, sample, y)
 
-    choice = screen_genes(sample, readers.predictors, _for_screening(problem, sample, y), supervised=supervised)
+    is_own = problem.targets_response[problem.labels.codes[sample.cells.rows]]
+    choice = screen_genes(sample, readers.predictors, y, is_own, supervised=supervised)
     predictors = replace(readers.predictors, columns=choice.columns)
-    chunker = Chunker(predictors, readers.responses, problem.genes, readers.depth_summary(choice.latent_genes))
+    chunker = Chunker(predictors, readers.responses, problem.layout.genes, readers.depth_summary(choice.latent_genes))
     cells = _load(sample, chunker, y)
     panel = readers.normaliser.panel(predictors)
     unlevelled = Unlevelled.of(cells, panel, readers.response_genes, readers.kinds == "gene")
@@ -93,7 +89,7 @@ def prepare(problem: Problem, is_held: np.ndarray, supervised: bool, rng: int) -
     schema = Schema(
         labelling=problem.labelling,
         locations=_locations(problem, readers),
-        uses_raw=problem.uses_raw,
+        uses_raw=problem.layout.uses_raw,
         min_cells=problem.selection.min_cells,
         responses=problem.responses,
         lookups=problem.lookups,

@@ -55,21 +55,26 @@ def _with_logged_counts(problem: Problem, sample: Sample) -> tuple[np.ndarray, A
 
 
 def choose_readers(problem: Problem, sample: Sample) -> Readers:
-    selection, source, other = problem.selection, problem.source, problem.response_source
+    selection, source, other = problem.selection, problem.layout.source, problem.layout.response_source
     kinds, cells = _with_logged_counts(problem, sample)
     normaliser = Normaliser.of(
-        sample.matrix, source.columns, sample.cells, selection, problem.own_columns, are_genes=selection.obsm is None
+        sample.matrix,
+        source.columns,
+        sample.cells,
+        selection,
+        problem.layout.own_columns,
+        are_genes=selection.obsm is None,
     )
     if selection.obsm is None:
-        predictors = normaliser.predictors(problem.candidates)
+        predictors = normaliser.predictors(problem.layout.candidates)
     else:
-        predictors = Reader(source.columns.ids, problem.candidates, problem.candidates, Transform())
+        predictors = Reader(source.columns.ids, problem.layout.candidates, problem.layout.candidates, Transform())
     readers = Readers(normaliser, None, predictors, ResponseReader(kinds == "gene"), None, kinds, cells)
-    if not len(problem.response_columns):
+    if not len(problem.layout.response_columns):
         return readers
     if other is not None:
         normaliser = Normaliser.of(
-            other.matrix, other.columns, sample.cells, selection, problem.response_columns, are_genes=True
+            other.matrix, other.columns, sample.cells, selection, problem.layout.response_columns, are_genes=True
         )
     genes = normaliser.gene_responses()
     responses = replace(readers.responses, genes=genes)

@@ -86,7 +86,9 @@ def _split(problem: Problem, is_usable: np.ndarray, is_held: np.ndarray, seed: i
 def _census(problem: Problem, wanted: np.ndarray) -> Census:
     """The problem keeps a census that serves any split, so that its other folds need not read the file."""
     if (census := problem.kept.get("census")) is None:
-        census = take_census(problem.source.matrix, problem.cells, problem.genes, problem.own_columns, wanted)
+        census = take_census(
+            problem.layout.source.matrix, problem.cells, problem.layout.genes, problem.layout.own_columns, wanted
+        )
         if census.matrix.held_rows is None and census.matrix.in_memory:
             problem.kept["census"] = census
     return census
@@ -103,9 +105,9 @@ def _is_still_fair(rows: np.ndarray, split: Split, is_measured: np.ndarray, max_
 def draw_sample(problem: Problem, is_held: np.ndarray, seed: int) -> Sample:
     """Empty cells show only in the matrix. The sample is drawn before it is read, and again only if they were many."""
     cells, max_cells = problem.cells, problem.selection.max_cells
-    has_value = ~np.isnan(cells.values).all(axis=1) | (problem.response_source is not None)
+    has_value = ~np.isnan(cells.values).all(axis=1) | (problem.layout.response_source is not None)
     split = _split(problem, cells.is_selected, is_held, seed)
-    rows = _draw(split.env, cells.batch, has_value | (len(problem.own_columns) > 0), max_cells, seed)
+    rows = _draw(split.env, cells.batch, has_value | (len(problem.layout.own_columns) > 0), max_cells, seed)
     census = _census(problem, rows)
     if n_empty := (cells.is_selected & ~census.has_counts).sum():
         logger.info(f"Left out {n_empty:,} cells with no counts.")
@@ -115,6 +117,6 @@ def draw_sample(problem: Problem, is_held: np.ndarray, seed: int) -> Sample:
         rows = _draw(split.env, cells.batch, is_measured, max_cells, seed)
         census = census if census.holds(rows) else _census(problem, rows)
     split.log(problem.selection.min_cells)
-    is_whole = census.matrix.held_rows is None and problem.source.matrix.client is None
-    whole_matrix = census.matrix if is_whole else problem.source.matrix
+    is_whole = census.matrix.held_rows is None and problem.layout.source.matrix.client is None
+    whole_matrix = census.matrix if is_whole else problem.layout.source.matrix
     return Sample(split, cells[rows], census.matrix, whole_matrix)

@@ -10,18 +10,20 @@ from functools import partial
 import numpy as np
 from scipy.special import chdtri
 
-from sc_cirrl._data._annotations import Annotations
+from sc_cirrl._data._annotations import Annotations, evenly_spaced
+from sc_cirrl._data._batches import measured_means
 from sc_cirrl._data._storage._blocks import Block, dense
 from sc_cirrl._data._training._association import associations
 from sc_cirrl._data._training._sampling import Sample
 from sc_cirrl._data._training._variability import Variability
 from sc_cirrl._data._values._reader import Reader
-from sc_cirrl._utils._linear import leading_axes
+from sc_cirrl._utils._linear import column_scale, leading_axes
 
 #: Panels up to this size are used whole, and the representation gets this many genes of a larger one.
 SMALL_PANEL = 512
 MAX_PREDICTORS = 1280
 _MOST_VARIABLE = 1024
+_SCREENED_VALUES = 2_000_000
 _MIN_BY_RESPONSE, _MAX_FOR_PROGRAMS = 8, 640
 _N_PROGRAMS, _CELLS_FOR_PROGRAMS, _CELLS_AGAINST_PROGRAMS = 10, 5000, 30_000
 
@@ -42,7 +44,9 @@ class Choice:
 
 def _strongest(score: np.ndarray, n_columns: int, at_least: int = 0) -> np.ndarray:
     """The clearly associated genes, best first. Each that passes by chance costs accuracy, so about one may."""
-    return np.argsort(-score, kind="stable")[: max(at_least, (score > chdtri(n_columns, 1 / len(score))).sum())]
+    size = np.clip((score > chdtri(n_columns, 1 / len(score))).sum(), at_least, min(MAX_PREDICTORS, len(score) - 1))
+    best = np.sort(np.argpartition(-score, size)[:size])
+    return best[np.argsort(-score[best], kind="stable")]
 
 
 def _in_turn(rankings: list[np.ndarray]) -> np.ndarray:
@@ -63,13 +67,25 @@ def _projected(loadings: np.ndarray, cells: Annotations, x: Block) -> np.ndarray
     return x @ loadings
 
 
-def _by_response(sample: Sample, reader: Reader, y: np.ndarray) -> list[np.ndarray]:
-    """For each model, the genes that vary with some response. A missing value counts as the response's mean."""
-    is_measured = ~np.isnan(y)
-    mean = np.nansum(y, axis=0) / np.maximum(is_measured.sum(axis=0), 1)
-    cells = replace(sample.cells, values=np.where(is_measured, y - mean, 0))
+def _standardised(y: np.ndarray, batch: np.ndarray) -> np.ndarray:
+    """The responses about their batch's mean. A missing value counts as that mean."""
+    centred = np.nan_to_num(y - measured_means(y, batch, batch.max() + 1)[0][batch])
+    return centred / column_scale((centred**2).mean(axis=0))
+
+
+def _by_response(sample: Sample, reader: Reader, y: np.ndarray, is_own: np.ndarray) -> list[np.ndarray]:
+    """For each model, the genes that vary with some response.
+
+    Each of many responses has room for only its few strongest genes, and fewer cells tell those.
+    """
+    measured = np.flatnonzero(~np.isnan(y).all(axis=1))
+    chosen = measured[evenly_spaced(len(measured), max(_CELLS_AGAINST_PROGRAMS, _SCREENED_VALUES // y.shape[1]))]
+    # The controls are in every model, so that none is left without cells.
+    chosen = np.union1d(chosen, np.flatnonzero(sample.env == 0)[: 10 * len(sample.is_visible)])
+    cells = sample.cells[chosen]
+    cells = replace(cells, values=_standardised(np.where(is_own[chosen], np.nan, y[chosen]), cells.batch))
     return [
-        _in_turn([_strongest(score, 1, _MIN_BY_RESPONSE)[:MAX_PREDICTORS] for score in found.with_each().T])
+        _in_turn([_strongest(score, 1, _MIN_BY_RESPONSE) for score in found.with_each().T])
         for found in associations(sample, reader, cells, _own_values)
     ]
 
@@ -107,8 +123,11 @@ def _allowed(rankings: list[np.ndarray], is_latent: np.ndarray) -> np.ndarray:
     return place < (best[room] if room < len(best) else np.inf)
 
 
-def screen_genes(sample: Sample, reader: Reader, y: np.ndarray, *, supervised: bool) -> Choice:
-    """Choose among `reader.columns`. Without `supervised`, the most variable genes serve every purpose."""
+def screen_genes(sample: Sample, reader: Reader, y: np.ndarray, is_own: np.ndarray, *, supervised: bool) -> Choice:
+    """Choose among `reader.columns`. Without `supervised`, the most variable genes serve every purpose.
+
+    `is_own` marks the responses that a cell's perturbation targets, which other genes cannot explain.
+    """
     n_models = len(sample.is_visible)
     if len(reader.columns) <= SMALL_PANEL:
         return Choice.whole(reader.columns, n_models)
@@ -119,7 +138,7 @@ def screen_genes(sample: Sample, reader: Reader, y: np.ndarray, *, supervised: b
     is_latent = np.isin(np.arange(len(reader.columns)), variability.ranking()[:SMALL_PANEL])
     if not y.shape[1]:
         return Choice.whole(reader.columns[is_latent], n_models)
-    related = _by_response(sample, reader, y)
+    related = _by_response(sample, reader, y, is_own)
     first = [genes[:_MAX_FOR_PROGRAMS] for genes in related]
     parts = zip(first, _by_program(sample, reader, first), related, strict=True)
     is_allowed = _allowed([_distinct(np.concatenate(genes)) for genes in parts], is_latent)

@@ -31,6 +31,7 @@ def refuse_wild(y: np.ndarray, env: np.ndarray, response: str, name_cells: Calla
     share = np.bincount(env, is_wild) / np.maximum(np.bincount(env), 1)
     if (is_wild := is_wild & (share[env] < 0.3)).any():
         raise ValueError(
-            f"The response {response!r} is far from all its other values in the cells {listing(name_cells(is_wild), 5)}, "
-            f"where it is {listing((f'{value:g}' for value in y[is_wild]), 5)}. Set it to NaN there, or correct it."
+            f"The response {response!r} is far from all its other values in the cells "
+            f"{listing(name_cells(is_wild), 5)}, where it is {listing((f'{value:g}' for value in y[is_wild]), 5)}. "
+            "Set it to NaN there, or correct it."
         )

@@ -10,6 +10,7 @@ from sc_cirrl._data._values._transform import Scale
 
 #: In a narrower matrix, a row of zeros is a measurement like any other. More so if `depth_key` says that it is.
 _GENES_TO_TELL_EMPTY, _GENES_TO_OVERRULE_DEPTH = 10, 50
+_INFINITY = np.float32(np.inf).view(np.uint32)
 
 
 def has_counts(genes: np.ndarray, cells: Annotations, block: Block, sums: np.ndarray) -> np.ndarray:
@@ -23,7 +24,9 @@ def has_counts(genes: np.ndarray, cells: Annotations, block: Block, sums: np.nda
 
 def least_positive(x: np.ndarray) -> np.ndarray:
     """Each cell's least positive value, which is what normalisation made of a single count; inf if it has none."""
-    return np.where(x > 0, x, np.float32(np.inf)).min(axis=1, initial=np.inf)
+    # Positive floats sort as their bits do. Less one, the bits of zero wrap round to lie above those of infinity.
+    bits = np.ascontiguousarray(x, np.float32).view(np.uint32) - np.uint32(1)
+    return (bits.min(axis=1, initial=_INFINITY - 1) + np.uint32(1)).view(np.float32)
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from sc_cirrl._data._annotations import Annotations
+from sc_cirrl._data._annotations import Annotations, evenly_spaced
 from sc_cirrl._data._storage._blocks import Block, dense
 from sc_cirrl._data._values._identify import constant_total, identify
 from sc_cirrl._data._values._transform import UNKNOWN, Scale
@@ -44,7 +44,7 @@ class Survey:
     @cached_property
     def is_normalised(self) -> bool:
         """Whether cells were divided by their depth, so that the linear values are no longer whole numbers."""
-        low = self.linear[:: -(-len(self.linear) // _MIN_CELLS)]
+        low = self.linear[evenly_spaced(len(self.linear), _MIN_CELLS)]
         low = low[(low > 0) & (low < 10)]
         return self.scale.curve != "counts" and not (len(low) and np.mean(np.abs(low - np.rint(low)) < 0.03) > 0.7)
 
