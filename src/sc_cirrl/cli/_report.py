@@ -17,7 +17,7 @@ _HIT_COLUMNS = ["response", "perturbation", "n_cells", "n_measured", "effect", "
 
 
 def _first_rows(table: pd.DataFrame, name: str) -> str:
-    return f" The first {MAX_ROWS} are listed; {name}.csv has all." * (len(table) > MAX_ROWS)
+    return f" The table has the {MAX_ROWS} largest; {name}.csv has all." * (len(table) > MAX_ROWS)
 
 
 def _hits(findings: Findings) -> Part:
@@ -31,7 +31,7 @@ def _hits(findings: Findings) -> Part:
         f"at a false discovery rate of {_FDR:.0%}"
     )
     if len(findings.responses) > 1:
-        text += f", on {hits['response'].nunique():,} of {len(findings.responses):,} responses"
+        text += f" for each response, on {hits['response'].nunique():,} of {len(findings.responses):,} responses"
     meaning = (
         "An effect is the perturbation's mean response less the controls', with a 90% interval. Where no cell was "
         "measured (n_measured), it is predicted from the cells' genes, and the interval includes the model's error."

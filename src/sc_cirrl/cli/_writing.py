@@ -1,5 +1,6 @@
 """The tables and the cells' results as files."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +12,9 @@ from sc_cirrl import get
 from sc_cirrl._utils._messages import logger
 from sc_cirrl.cli._findings import TABLES, Findings, flat
 
-_MAX_CSV_ROWS = 5_000_000
-_BOUNDS = ("lower", "upper")
+_MAX_CSV_ROWS = 2_000_000
+_RESPONSES_AT_ONCE = 32
+_VALUES = ("pred", "lower", "upper", "observed")
 
 
 def _as_text(value: Any) -> Any:
@@ -22,27 +24,36 @@ def _as_text(value: Any) -> Any:
 
 def _append_table(table: pd.DataFrame, path: Path) -> None:
     text = [name for name in table if not pd.api.types.is_numeric_dtype(table[name])]
-    table = table.assign(**{name: table[name].astype(object).map(_as_text) for name in text})
+    table = table.assign(**{name: table[name].map(_as_text, na_action="ignore") for name in text})
     table.to_csv(path, mode="a", header=not path.exists(), index=False, float_format="%.7g")
+
+
+def _per_cell(findings: Findings) -> Iterator[np.ndarray]:
+    """`_VALUES` × cells × responses, for a few responses at a time: a long table of them all would not fit."""
+    for start in range(0, len(findings.responses), _RESPONSES_AT_ONCE):
+        chosen: dict[str, Any] = {
+            "response": findings.responses[start : start + _RESPONSES_AT_ONCE],
+            "key": findings.key,
+        }
+        observed = get.predictions(findings.data, observed=True, **chosen).to_numpy()
+        intervals = get.intervals(findings.data, **chosen)
+        by_cell = [intervals[name].to_numpy().reshape(-1, len(observed)).T for name in _VALUES[:-1]]
+        yield np.stack([*by_cell, observed], dtype=np.float32)
 
 
 def _cells(findings: list[Findings]) -> AnnData:
     """Cells × responses, over all the models. Each model's latents are in `obsm`, under its own key."""
+    adata = findings[0].adata
     var = pd.DataFrame([(one.key, name) for one in findings for name in one.responses], columns=["model", "response"])
-    first = findings[0]
-    layers = {name: np.empty((first.adata.n_obs, len(var)), np.float32) for name in ("pred", *_BOUNDS, "observed")}
-    for column, (key, response) in enumerate(var.itertuples(index=False)):
-        table = get.intervals(first.data, response=response, key=key)
-        table["observed"] = get.predictions(first.data, observed=True, response=response, key=key).to_numpy()
-        for name, layer in layers.items():
-            layer[:, column] = table[name]
     names = var["response"] if var["response"].is_unique else var["model"] + ":" + var["response"]
+    blocks = [block for one in findings for block in _per_cell(one)] or [np.empty((len(_VALUES), adata.n_obs, 0))]
+    layers = dict(zip(_VALUES, np.concatenate(blocks, axis=2), strict=True))
     return AnnData(
         layers.pop("pred"),
-        obs=first.adata.obs[[f"{first.key}_env"]].set_axis(["perturbation"], axis=1),
+        obs=adata.obs[[f"{findings[0].key}_env"]].set_axis(["perturbation"], axis=1),
         var=var.astype("category").set_axis(pd.Index(names.to_numpy(object), dtype=object)),
         layers=layers,
-        obsm={f"X_{one.key}": one.adata.obsm[f"X_{one.key}"] for one in findings},
+        obsm={f"X_{one.key}": adata.obsm[f"X_{one.key}"] for one in findings},
     )
 
 
@@ -52,7 +63,7 @@ def _write_predictions(cells: AnnData, path: Path) -> None:
         return
     about = cells.var if cells.var["model"].nunique() > 1 else cells.var[["response"]]
     for column, names in enumerate(about.to_dict("records")):
-        values = {"pred": cells.X[:, column]} | {name: cells.layers[name][:, column] for name in (*_BOUNDS, "observed")}
+        values = {"pred": cells.X[:, column]} | {name: cells.layers[name][:, column] for name in _VALUES[1:]}
         labels = {"cell": cells.obs_names.to_numpy(), "perturbation": cells.obs["perturbation"].array}
         _append_table(pd.DataFrame(names | labels | values), path)
 
