@@ -106,3 +106,8 @@ def test_an_embedding_computed_with_the_response_is_refused(counts, steps, respo
     assert_refused(adata, f"computed with '{response}'", prepared, response=response, obsm="with")
     for key in ("without", "X_true"):
         assert prepared(adata, response=response, obsm=key).sample.x.shape[1] == adata.obsm[key].shape[1]
+
+
+def test_an_embedding_of_logs_is_refused_beside_counts_too(counts):
+    counts.obsm["X_pca"] = sc.pp.pca(processed(counts, "1e4 log").X, n_comps=10)
+    assert_refused(counts, "computed with 'gene10'", prepared, response="gene10", obsm="X_pca")

@@ -85,7 +85,7 @@ def test_genes_that_carry_the_prediction_cannot_be_missing(halves):
     assert_refused(halves[1][:, :30].copy(), "lack 50 of the 80 genes", opened, data=data)
 
 
-@pytest.mark.parametrize("steps", ["", "median log"])
+@pytest.mark.parametrize("steps", ["", "median log", "log"])
 @pytest.mark.parametrize("share", [0.3, 0.1])
 def test_a_lower_depth_adds_the_error_that_it_costs(halves, steps, share):
     data, shallow = prepared(processed(halves[0], steps)), halves[1].copy()

@@ -144,6 +144,8 @@ def refuse_unlike(x: np.ndarray, panel: Panel, match: Match, trained: Unlevelled
     if not share_negative.any():
         if np.mean(x < 0) > 0.1:
             refuse_scale("often negative, as after scaling or centring", panel)
+        if not panel.is_normalised and panel.transform.target_sum is None:
+            return  # whole numbers on both sides are on one scale, and any other level is their depth
         linear = panel.transform.output[present].linear(x)
         if fault := _level_fault(linear, trained, present, is_strict=match.assumes_total):
             refuse_scale(fault, panel)

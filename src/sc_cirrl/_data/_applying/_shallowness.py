@@ -46,18 +46,23 @@ class Moments:
 
 
 def _added_variance(
-    schema: Schema, profile: Profile, loadings: np.ndarray, unit: float, usual_unit: float
+    schema: Schema, profile: Profile, loadings: np.ndarray, unit: float, ratio: float, *, is_normalised: bool
 ) -> np.ndarray:
-    """More noise, a lower mean and a weaker signal in the predictors; and the first two in a gene response too."""
-    marginals, scale = profile.unlevelled, schema.predictors.transform.output
-    now, usual = (Moments.of(marginals.genes.linear_mean, each, scale) for each in (unit, usual_unit))
+    """At `ratio` times the depth: more noise, another mean and a weaker signal. A gene response gets the first two."""
+
+    def now_and_usually(linear_mean: np.ndarray, scale: Scale) -> tuple[Moments, Moments]:
+        if is_normalised:
+            return Moments.of(linear_mean, unit, scale), Moments.of(linear_mean, unit * ratio, scale)
+        return Moments.of(linear_mean * ratio, 1, scale), Moments.of(linear_mean, 1, scale)
+
+    now, usual = now_and_usually(profile.unlevelled.genes.linear_mean, schema.predictors.transform.output)
     noise, bias = (now.variance - usual.variance) @ loadings**2, (now.mean - usual.mean) @ loadings
     weakened = 1 - now.slope / np.maximum(usual.slope, 1e-12)
     lost = ((profile.factors.loadings.T @ (weakened[:, None] * loadings)) ** 2).sum(axis=0)
-    if (panel := schema.response_genes) is not None and panel.transform.output.curve != "unknown":
+    if (panel := schema.response_genes) is not None:
         is_gene, scale = schema.kinds == "gene", panel.transform.output[np.arange(panel.n_read)]
-        # Both depths are medians of the same cells, so that a count has about the same linear value in each.
-        now, usual = (Moments.of(marginals.responses.linear_mean[is_gene], each, scale) for each in (unit, usual_unit))
+        # Both depths are scaled to their medians, so that a count has about the same linear value in each.
+        now, usual = now_and_usually(profile.unlevelled.responses.linear_mean[is_gene], scale)
         noise[is_gene] += np.maximum(now.variance - usual.variance, 0)
         bias[is_gene] -= now.mean - usual.mean
     return np.maximum(noise, 0) + bias**2 + lost
@@ -73,17 +78,20 @@ class Shallowness:
     @classmethod
     def of(cls, schema: Schema, profile: Profile, loadings: np.ndarray, log_depth: np.ndarray) -> "Shallowness | None":
         """Each cell is compared with one as far up the training cells' depths as it is up these."""
-        summary, target_sum = schema.depth_summary, schema.predictors.transform.target_sum
-        if summary is None or summary.source == "total" or not schema.responses:
+        summary, transform = schema.depth_summary, schema.predictors.transform
+        if summary is None or not schema.responses or transform.output.curve == "unknown":
             return None
-        if (ratio := np.exp(np.median(log_depth) - profile.unlevelled.log_depth)) > _AS_DEEP:
+        ratio, is_normalised = np.exp(np.median(log_depth) - profile.unlevelled.log_depth), summary.source != "total"
+        # Values that are not normalised move with a greater depth too.
+        if ratio > _AS_DEEP and (is_normalised or ratio < 1 / _AS_DEEP):
             return None
         if len(log_depth) >= 30:
             logger.info(f"These cells have {ratio:.0%} of the training cells' depth, so the intervals widen.")
         low, high = np.quantile(log_depth, [0.01, 0.99])
         grid = np.linspace(low - 0.1, high + 0.1, _N_DEPTHS)
-        units = np.exp(-grid) * ((target_sum or 1) if summary.source == "divisor" else 1)
-        return cls(grid, np.array([_added_variance(schema, profile, loadings, unit, unit * ratio) for unit in units]))
+        units = np.exp(-grid) * ((transform.target_sum or 1) if summary.source == "divisor" else 1)
+        table = [_added_variance(schema, profile, loadings, unit, ratio, is_normalised=is_normalised) for unit in units]
+        return cls(grid, np.array(table))
 
     def __call__(self, log_depth: np.ndarray) -> np.ndarray:
         return np.column_stack([np.interp(log_depth, self.log_depths, column) for column in self.table.T])

@@ -1,10 +1,11 @@
 """The checks that the training sample must pass."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
 
-from sc_cirrl._data._annotations import evenly_spaced
+from sc_cirrl._data._annotations import Annotations, evenly_spaced
 from sc_cirrl._data._genes import other_genes
 from sc_cirrl._data._problem import Problem
 from sc_cirrl._data._storage._blocks import dense
@@ -13,6 +14,7 @@ from sc_cirrl._data._training._normalising import Normaliser
 from sc_cirrl._data._training._readers import Readers
 from sc_cirrl._data._training._sampling import Sample
 from sc_cirrl._data._training._wild import refuse_wild
+from sc_cirrl._data._values._reader import Reader
 from sc_cirrl._utils._cells import Cells
 
 _AUDITED_CELLS = 4000
@@ -30,13 +32,19 @@ def audit_responses(problem: Problem, readers: Readers, sample: Sample, y: np.nd
             refuse_wild(values, sample.env, name, lambda cells: problem.cell_names[sample.cells.rows[cells]])
 
 
-def _variable_genes(normaliser: Normaliser, sample: Sample, few: np.ndarray) -> np.ndarray:
+def _variable_genes(normaliser: Normaliser, reader: Reader, cells: Annotations) -> np.ndarray:
     """Some cells' values of the most variable genes that are not responses."""
     survey, others = normaliser.survey, np.flatnonzero(other_genes(normaliser.columns, list(normaliser.responses)))
     variance = (np.log1p(survey.values) if survey.scale.curve == "counts" else survey.values).var(axis=0)[others]
     columns = np.sort(others[np.argsort(-variance, kind="stable")[:_GENES_BESIDE_EMBEDDING]])
-    reader = replace(normaliser.gene_responses(), columns=columns)
-    return np.vstack([dense(x) for x, _ in normaliser.matrix.map(reader.predictors, sample.cells[few])])
+    return np.vstack([dense(x) for x, _ in normaliser.matrix.map(replace(reader, columns=columns).predictors, cells)])
+
+
+def _usual_views(values: np.ndarray, reader: Reader) -> Iterator[np.ndarray]:
+    """The values that a score or an embedding may have been computed from. For counts, that is often logs per 10,000."""
+    yield values
+    if reader.transform.stored.curve == "counts" and (target_sum := reader.transform.target_sum) is not None:
+        yield np.log1p(np.expm1(values) * np.float32(1e4 / target_sum))
 
 
 def _audited(y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -55,12 +63,16 @@ def audit_leaks(problem: Problem, readers: Readers, sample: Sample, cells: Cells
     x, y = cells.x[few], cells.y[few]
     if selection.obsm is not None:
         if genes.any() and readers.response_normaliser is not None:
-            beside = _variable_genes(readers.response_normaliser, sample, few)
-            refuse_embedded(x, beside, y[:, genes], names[genes], selection.obsm)
+            reader = readers.response_normaliser.gene_responses()
+            beside = _variable_genes(readers.response_normaliser, reader, sample.cells[few])
+            for others_seen, y_seen in zip(
+                _usual_views(beside, reader), _usual_views(y[:, genes], reader), strict=True
+            ):
+                refuse_embedded(x, others_seen, y_seen, names[genes], selection.obsm)
         return
     # With `transform="none"`, the user vouches for the values.
     if genes.any() and survey.scale.curve == "unknown" and selection.transform == "auto":
         refuse_shared_total(x, y[:, genes], names[genes])
-    if others.any():
-        for name, fit in zip(names[others], regressions(x, y[:, others]), strict=True):
+    for x_seen in _usual_views(x, readers.predictors) if others.any() else []:
+        for name, fit in zip(names[others], regressions(x_seen, y[:, others]), strict=True):
             refuse_own_genes(fit, name, gene_names, is_sequencing=survey.is_sequencing)

@@ -69,15 +69,16 @@ class Normaliser:
         return np.maximum(leaked_share(total, responses), leaked_share(total, responses.sum(axis=1, keepdims=True)))
 
     def _is_downsampled(self, others: np.ndarray) -> bool:
-        """Downsampling leaves the shallow cells alone, and gives all the rest exactly one total."""
+        """Downsampling gives all but the shallow cells exactly one total, or nearly one once genes are dropped."""
         without = self.survey.linear.take(others, axis=1).sum(axis=1, dtype=float)
         totals = without + self.survey.linear[:, self.responses].sum(axis=1)
         n_tied, n_tied_without = (np.unique(sums, return_counts=True)[1].max() for sums in (totals, without))
-        return bool(n_tied > max(0.2 * len(totals), 1.5 * n_tied_without, 20))
+        is_nearly_one = totals.std() < 0.15 * totals.mean() and self._leak(others).max() > _CERTAIN_LEAK
+        return bool(is_nearly_one or n_tied > max(0.2 * len(totals), 1.5 * n_tied_without, 20))
 
     def _refuse_downsampled(self, others: np.ndarray) -> None:
         """Normalising again would not hide a constant total of counts, as their sum shows in the values themselves."""
-        if self._leak(others).max() > _CERTAIN_LEAK or self._is_downsampled(others):
+        if self._is_downsampled(others):
             raise ValueError(
                 f"Cells were downsampled to a total that includes {listing(self.columns.symbols[self.responses])}, so "
                 "the other genes give the response away. Fit on the original counts, with `layer=`."

@@ -112,11 +112,12 @@ def _scaled_by_gene(values: np.ndarray) -> Scale | None:
     return Scale(scale.curve, 1.0, floor.astype(float), spread, is_solved | (share_detected < 0.02))
 
 
-def _usual(scale: Scale) -> Scale:
+def _usual(scale: Scale, n_cells: int) -> Scale:
+    """Round a scale to a usual one. A few cells can agree on an unusual one by chance."""
     near = [
         usual for usual in _USUAL_SCALES if usual.curve == scale.curve and abs(scale.slope / usual.slope - 1) < 0.03
     ]
-    return near[0] if near else scale
+    return near[0] if near else scale if n_cells >= 100 else UNKNOWN
 
 
 def _has_unit_counts(values: np.ndarray) -> bool:
@@ -131,7 +132,8 @@ def _are_corrected_counts(values: np.ndarray) -> bool:
     if len(positive) < 100 or len(positive) > 0.9 * values.size:
         return bool(np.mean(positive == np.rint(positive)) > 0.95)
     is_near_whole = np.mean(np.abs(positive - np.rint(positive)) < 0.1) > 0.5 and positive.max() > 5
-    return bool(are_counts(values) or is_near_whole or (positive.max() > 25 and 0.1 < np.quantile(positive, 0.2) < 2.5))
+    has_long_tail = values.shape[1] >= 30 and positive.max() > 25 and 0.1 < np.quantile(positive, 0.2) < 2.5
+    return bool(are_counts(values) or is_near_whole or has_long_tail)
 
 
 def identify(values: np.ndarray) -> Scale:
@@ -144,7 +146,7 @@ def identify(values: np.ndarray) -> Scale:
     if scale is LINEAR and (are_counts(values) or _has_unit_counts(values)):
         return COUNTS
     if scale is not None:
-        return _usual(scale)
+        return _usual(scale, len(values))
     for scale in _USUAL_SCALES:
         if (
             values.shape[1] > 2

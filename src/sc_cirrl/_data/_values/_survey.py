@@ -44,9 +44,11 @@ class Survey:
     @cached_property
     def is_normalised(self) -> bool:
         """Whether cells were divided by their depth, so that the linear values are no longer whole numbers."""
-        low = self.linear[evenly_spaced(len(self.linear), _MIN_CELLS)]
-        low = low[(low > 0) & (low < 10)]
-        return self.scale.curve != "counts" and not (len(low) and np.mean(np.abs(low - np.rint(low)) < 0.03) > 0.7)
+        some = self.linear[evenly_spaced(len(self.linear), _MIN_CELLS)]
+        if self.scale.curve == "counts" or not len(positive := some[some > 0]):
+            return False
+        low = positive[positive <= max(np.median(positive), 10)]
+        return bool(np.mean((np.abs(low - np.rint(low)) < 0.03) & (low > 0.5)) < 0.7)
 
     @property
     def is_sequencing(self) -> bool:
