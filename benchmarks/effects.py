@@ -21,7 +21,7 @@ from sklearn.model_selection import GroupKFold
 
 from sc_cirrl import tl
 
-SEED, N_RESPONSES, N_MEASURED, Z90 = 7, 3, (5, 10, 50), 1.645
+SEED, N_RESPONSES, MAX_GENES, N_MEASURED, Z90 = 7, 3, 500, (5, 10, 50), 1.645
 OURS, PEERS = "sc_cirrl", ["LightGBM", "LightGBM, calibrated", "ridge", "anchorboosting", "pseudobulk"]
 TREES: dict[str, Any] = {"learning_rate": 0.07, "num_leaves": 15, "max_bin": 63, "num_threads": 1, "verbose": -1}
 NAMES = ["RPE1", "Ishikawa", "Papalexi", "Norman", "Frangieh", "Datlinger"]
@@ -57,6 +57,8 @@ def cases(name: str) -> Iterator[Case]:
         return Case(kind, name, responses, adata[train].copy(), adata[new].copy())
 
     adata = screen.read()
+    is_common = (adata.to_df() > 0).mean().rank(ascending=False, method="first") <= MAX_GENES
+    adata = adata[:, is_common.to_numpy() | adata.var_names.isin(responses)].copy()
     standardised = shifts(adata.X, adata.obs["env"]) / (adata.X.std(0) + 0.05)
     strength = ((standardised**2).mean(axis=1) - 1 / adata.obs["env"].value_counts()).dropna()
     order = np.random.default_rng(SEED).permutation(strength.index)
@@ -117,7 +119,7 @@ def ours(case: Case, is_measured: np.ndarray) -> pd.DataFrame:
     """The responses are given as columns of `obs`, which can have gaps."""
     genes = ~case.new.var_names.isin(case.responses)
     new = case.new[:, genes].copy()
-    new.obs[case.responses] = np.where(is_measured[:, None], case.new[:, case.responses].X, np.nan)
+    new.obs[case.responses] = case.new.to_df().loc[is_measured, case.responses]
     tl.predict(new, case.train)
     table = tl.effects(new).set_index(["response", "perturbation"]).sort_index()
     return table.assign(margin=table["effect_high"] - table["effect"])
@@ -126,7 +128,7 @@ def ours(case: Case, is_measured: np.ndarray) -> pd.DataFrame:
 def scored(case: Case) -> pd.DataFrame:
     """Each method's error in each effect, and whether its interval covers the reference."""
     train = case.train[:, ~case.train.var_names.isin(case.responses)].copy()
-    train.obs[case.responses] = case.train[:, case.responses].X
+    train.obs[case.responses] = case.train.to_df()[case.responses]
     tl.fit(train, env_key="env", response=case.responses, control="control")
     env, parts = case.new.obs["env"], []
     rank = env.groupby(env).cumcount().to_numpy()

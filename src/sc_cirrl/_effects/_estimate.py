@@ -13,6 +13,8 @@ from sc_cirrl._effects._model_error import IS_ORDINARY, ModelError
 _N_ROUNDS = 5
 #: The share of the model's error that all perturbations have in common, so that it does not average out.
 _COMMON_SHARE = 0.25
+#: The share of a response's variance by which its level may differ between two experiments that look alike.
+_LEVEL_SHARE = 0.05
 
 
 @dataclass(frozen=True)
@@ -105,7 +107,7 @@ class Effects:
         )
         values, noise = (self.residual.mean - self.corrected.value)[rows], (sampling + self._known_variance)[rows]
         difficulty, shares = self.corrected.difficulty[rows], 1 / np.bincount(codes)[codes]
-        values[0], noise[0], difficulty[0] = 0, 0, 1
+        values[0], noise[0], difficulty[0] = 0, self.added[0] + _LEVEL_SHARE * self.response_variance, 1
         of_controls = self.is_measured[0] / sampling[0]
         level, variance = (self.residual.mean[0], sampling[0]) if of_controls else (np.median(values), 0)
         for _ in range(_N_ROUNDS):
