@@ -8,11 +8,9 @@ import numpy as np
 from sc_cirrl._effects._correction import Corrected
 from sc_cirrl._effects._groups import GroupMeans
 from sc_cirrl._effects._mixture import Mixture
-from sc_cirrl._effects._model_error import IS_ORDINARY, ModelError
+from sc_cirrl._effects._model_error import IS_ORDINARY
+from sc_cirrl._effects._shared_miss import Misses, SharedMiss
 
-_N_ROUNDS = 5
-#: The share of the model's error that all perturbations have in common, so that it does not average out.
-_COMMON_SHARE = 0.25
 #: The share of a response's variance by which its level may differ between two experiments that look alike.
 _LEVEL_SHARE = 0.05
 
@@ -34,15 +32,6 @@ class Estimate:
     def interval(self, level: float) -> tuple[np.ndarray, np.ndarray]:
         margin = self.error.margin(level)
         return self.value - margin, self.value + margin
-
-
-@dataclass(frozen=True)
-class _Level:
-    """The controls' true mean residual, and the model's error about it as the measured perturbations show it."""
-
-    value: float
-    variance: float
-    model_error: ModelError
 
 
 @dataclass(frozen=True)
@@ -95,29 +84,19 @@ class Effects:
         return Estimate(self._blind_value, self.corrected.error.plus(variance), self._proportional)
 
     @cached_property
-    def _level(self) -> _Level:
-        """A few measured controls give their level poorly, so a robust mean of the measured perturbations helps.
-
-        In that mean the first row stands for the training screen, where the level was 0.
-        """
-        rows = np.append(0, np.flatnonzero(self.is_measured[1:] & ~self.is_own[1:]) + 1)
-        sampling, codes = (
-            self.residual.error(self.residual.n_cells),
-            np.unique(self.target[rows], return_inverse=True)[1],
+    def _shared(self) -> SharedMiss:
+        rows = np.flatnonzero(self.is_measured[1:] & ~self.is_own[1:]) + 1
+        sampling = self.residual.error(self.residual.n_cells)
+        misses = Misses(
+            value=(self.residual.mean - self.corrected.value)[rows],
+            noise=(sampling + self._known_variance)[rows],
+            difficulty=self.corrected.difficulty[rows],
+            predicted_effect=self._blind_value[rows],
+            target=self.target[rows],
         )
-        values, noise = (self.residual.mean - self.corrected.value)[rows], (sampling + self._known_variance)[rows]
-        difficulty, shares = self.corrected.difficulty[rows], 1 / np.bincount(codes)[codes]
-        values[0], noise[0], difficulty[0] = 0, self.added[0] + _LEVEL_SHARE * self.response_variance, 1
-        of_controls = self.is_measured[0] / sampling[0]
-        level, variance = (self.residual.mean[0], sampling[0]) if of_controls else (np.median(values), 0)
-        for _ in range(_N_ROUNDS):
-            misses = values - level
-            error = self.corrected.model_error.learn(misses[1:], difficulty[1:], noise[1:] + variance, shares[1:])
-            weights = shares * error.of(difficulty).plus(noise).given(misses, variance).precision
-            of_others = 1 / (1 / weights.sum() + _COMMON_SHARE * error.typical * np.median(difficulty))
-            variance = 1 / (of_others + of_controls)
-            level = variance * (of_others * np.average(values, weights=weights) + of_controls * self.residual.mean[0])
-        return _Level(level, variance, error)
+        controls = (self.residual.mean[0], sampling[0]) if self.is_measured[0] else None
+        level_variance = self.added[0] + _LEVEL_SHARE * self.response_variance
+        return SharedMiss.fit(misses, self.corrected.model_error, controls, level_variance)
 
     @cached_property
     def informed(self) -> Estimate:
@@ -127,10 +106,12 @@ class Effects:
         """
         if not self.is_measured[1:].any():
             return self.blind
-        level, measured_share = self._level, self.residual.n_cells / self.predicted.n_cells
-        miss = self.residual.mean - level.value - self.corrected.value
-        noise = self.residual.error(self.residual.n_cells) + level.variance
-        prior = level.model_error.of(self.corrected.difficulty).plus(self._known_variance + self._knockdown)
+        shared, measured_share = self._shared, self.residual.n_cells / self.predicted.n_cells
+        stretched = self.is_measured * self._blind_value
+        miss = self.residual.mean - self.corrected.value - shared.level - shared.slope * stretched
+        noise = self.residual.error(self.residual.n_cells) + shared.level_variance
+        known = self._known_variance + self._knockdown + shared.slope_variance * stretched**2
+        prior = shared.model_error.of(self.corrected.difficulty).plus(known)
         is_measured, with_noise = self.is_measured[:, None], prior.plus(noise)
         chances = np.where(is_measured, with_noise.given(miss).chances, prior.chances)
         # How far the miss is believed, under each component of the prior and on average.
@@ -140,7 +121,8 @@ class Effects:
         variances += ((trust - mean_trust[:, None]) * miss[:, None]) ** 2
 
         in_both = np.minimum(measured_share, measured_share[0])
-        value = self.blind.value + mean_trust * miss - in_both * (self.residual.mean[0] - level.value)
+        value = self._blind_value + shared.slope * stretched + mean_trust * miss
+        value -= in_both * (self.residual.mean[0] - shared.level)
         variances = np.maximum(variances + self._sampling(in_both)[:, None], variances / 1e3)
         return Estimate(value, Mixture(variances, chances), ~self.is_measured * self._proportional)
 
@@ -148,7 +130,7 @@ class Effects:
         """What `informed` owes to the predictions' sampling, and to counting a share of the controls as they are."""
         n_cells = self.predicted.n_cells
         of_predictions = self.predicted.shift_error(n_cells)
-        of_controls = self.residual.error(self.residual.n_cells)[0] - self._level.variance
+        of_controls = self.residual.error(self.residual.n_cells)[0] - self._shared.level_variance
         covariance = self.observed.shift_error(n_cells) - self.residual.shift_error(n_cells) - of_predictions
         return of_predictions + in_both**2 * of_controls + in_both * covariance
 
@@ -156,5 +138,5 @@ class Effects:
     def unexplained(self) -> Estimate:
         """The measured cells' mean residual from `blind`, and its error if the cells' state explained everything."""
         variance = self.residual.shift_error(self.residual.n_cells) + self._known_variance
-        error = self._level.model_error.of(self.corrected.difficulty).reweighted(IS_ORDINARY).plus(variance)
+        error = self._shared.model_error.of(self.corrected.difficulty).reweighted(IS_ORDINARY).plus(variance)
         return Estimate(self.residual.shift - self.corrected.value, error)
