@@ -32,6 +32,7 @@ def headings(folder):
 
 @pytest.fixture
 def screen(counts, tmp_path):
+    counts.obs.loc[counts.obs["target"] == "gene4", "fitness"] += 5  # so that its label is among the hits
     relabel(counts, {"gene4": "<b>", "gene1": "$x^^$", "gene2": "=A1"}).write_h5ad(tmp_path / "screen.h5ad")
     return tmp_path / "screen.h5ad"
 

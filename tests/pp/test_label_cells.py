@@ -31,6 +31,18 @@ def test_cell_rangers_columns_on_disk(cell_ranger, tmp_path, guides):
     assert labels(backed) == CELLS
 
 
+def test_a_lazy_file(cell_ranger, tmp_path):
+    cell_ranger.write_h5ad(tmp_path / "a.h5ad")
+    pp.label_cells(lazy := ad.experimental.read_lazy(tmp_path / "a.h5ad"), target_key="target")
+    assert labels(lazy) == CELLS
+
+
+def test_a_view_leaves_its_parent_alone(cell_ranger):
+    pp.label_cells(view := cell_ranger[:2], target_key="target")
+    assert list(labels(view).values()) == ["JAK2", "JAK2"]
+    assert "perturbation" not in cell_ranger.obs
+
+
 def test_an_obsm_entry_with_targets_matched_by_name():
     adata = ad.AnnData(obs=CALLS[[]], obsm={"calls": CALLS})
     assert labels(pp.label_cells(adata, guides="calls", target_key=pd.Series(TARGETS)[::-1], copy=True)) == CELLS

@@ -57,7 +57,9 @@ def _write(data: Any, labels: pd.Series, key: str) -> None:
     if not labels.index.is_unique and not all(holder.obs_names.equals(labels.index) for holder in holders):
         raise ValueError("The modalities hold different cells under repeated names, so they cannot be matched.")
     for holder in holders:
-        holder.obs[key] = labels.reindex(holder.obs_names).array
+        obs = holder.obs if isinstance(holder.obs, pd.DataFrame) else holder.obs.to_memory()
+        # A new frame, assigned once, turns a view into a copy and spares its parent.
+        holder.obs = pd.DataFrame(obs).assign(**{key: labels.reindex(holder.obs_names).array})
 
 
 def label_cells(
