@@ -93,7 +93,7 @@ def blind_effects(result: Result) -> pd.DataFrame:
     return pd.DataFrame(values, contrasts.labels).iloc[1:]
 
 
-def tested(estimate: Estimate, labels: pd.Index, is_tested: np.ndarray, level: float) -> pd.DataFrame:
+def significance_table(estimate: Estimate, labels: pd.Index, is_tested: np.ndarray, level: float) -> pd.DataFrame:
     """The estimates with their intervals and p-values, the clearest first."""
     from scipy.stats import false_discovery_control
 

@@ -6,7 +6,7 @@ from anndata import AnnData
 from threadpoolctl import threadpool_limits
 
 from sc_cirrl._head import check_level
-from sc_cirrl._pipeline._effects import Contrasts, tested
+from sc_cirrl._pipeline._effects import Contrasts, significance_table
 
 
 def _table(contrasts: Contrasts, response: int, level: float) -> pd.DataFrame:
@@ -20,7 +20,7 @@ def _table(contrasts: Contrasts, response: int, level: float) -> pd.DataFrame:
         "targets_response": contrasts.targets_response(response),
     }
     sizes = pd.DataFrame({"n_cells": found.predicted.n_cells, "n_measured": found.observed.n_cells}, contrasts.labels)
-    tests = tested(found.informed, contrasts.labels, np.arange(len(effect)) > 0, level)
+    tests = significance_table(found.informed, contrasts.labels, np.arange(len(effect)) > 0, level)
     return pd.concat([sizes.loc[tests.index], tests], axis=1).join(pd.DataFrame(columns, contrasts.labels))
 
 

@@ -7,7 +7,7 @@ from anndata import AnnData
 from threadpoolctl import threadpool_limits
 
 from sc_cirrl._head import check_level
-from sc_cirrl._pipeline._effects import Contrasts, tested
+from sc_cirrl._pipeline._effects import Contrasts, significance_table
 from sc_cirrl.get._tables import by_response, describe
 
 
@@ -20,7 +20,7 @@ def _ranking(contrasts: Contrasts, level: float, response: int) -> pd.DataFrame:
             f"{model.responses[response]!r}. For a response that was not measured, use `tl.effects`."
         )
     is_tested = (n_cells >= min_cells) & (np.arange(len(n_cells)) > 0)
-    table = tested(found.unexplained, contrasts.labels, is_tested, level)
+    table = significance_table(found.unexplained, contrasts.labels, is_tested, level)
     return table.assign(n_cells=pd.Series(n_cells, contrasts.labels)).join(describe(model, table.index, response))
 
 
