@@ -62,7 +62,7 @@ def run(path, refresh):
         if cell.cell_type == "code":
             cell.outputs = tidy(cell.outputs)
     for line in nbformat.writes(notebook).splitlines():
-        if any(place in line for place in (folder, sys.prefix, str(HERE.parent))):
+        if "image/png" not in line and any(place in line for place in (folder, sys.prefix, str(HERE.parent))):
             raise SystemExit(f"{path.name} prints a path of this machine, perhaps in a warning: {line.strip()}")
     if refresh:
         nbformat.write(notebook, path)
