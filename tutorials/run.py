@@ -20,8 +20,8 @@ from PIL import Image
 
 HERE = Path(__file__).resolve().parent
 COPIES = HERE.parents[1] / "shared" / "data"
-#: A progress bar as tqdm draws and erases it, and the cursor movements of nested bars.
-BAR = re.compile(r"\n?(\r[^\r\n]*)+\x1b\[A|(\r[^\r\n]*)*\r")
+#: What tqdm prints: a nested bar, a bar, and the blanks that erase one.
+BAR = re.compile(r"\n\r[^\r\n]*\x1b\[A|\r[^\r\n]*?(it/s|s/it)\] *|\r *")
 
 
 def use_local_copies():
