@@ -71,6 +71,20 @@ def test_a_leak_that_cannot_be_closed_is_refused(independent, steps):
     assert_refused(processed(independent, steps), "give.* away.*counts", prepared, response="0")
 
 
+def test_a_large_response_is_found_in_the_total_of_a_subset():
+    adata, rng = (
+        processed(sc_cirrl.sim.screen(n_cells=2000, n_genes=600, n_perturbations=5), ""),
+        np.random.default_rng(0),
+    )
+    adata.X[:, 0] = rng.poisson(adata.X.sum(axis=1) * rng.gamma(3, 0.05, 2000))
+    third = processed(adata, "1e4 log")[:, ::3].copy()
+    assert (
+        explained(prepared(third, response="gene0"))
+        < 0.05
+        < explained(prepared(third, response="gene0", transform="none"))
+    )
+
+
 def test_values_normalised_by_a_whole_transcriptome_are_kept():
     panel = processed(sc_cirrl.sim.screen(n_cells=1500, n_genes=1000, n_perturbations=5), "1e4 log")[:, 5::10].copy()
     np.testing.assert_array_equal(prepared(panel, response="gene55").sample.x, np.delete(panel.X, 5, axis=1))
@@ -106,6 +120,13 @@ def test_an_embedding_computed_with_the_response_is_refused(counts, steps, respo
     assert_refused(adata, f"computed with '{response}'", prepared, response=response, obsm="with")
     for key in ("without", "X_true"):
         assert prepared(adata, response=response, obsm=key).sample.x.shape[1] == adata.obsm[key].shape[1]
+
+
+def test_scanpys_loadings_tell_what_its_pca_used(logged):
+    sc.pp.pca(logged, n_comps=3)
+    assert_refused(logged, "computed with 'gene55'", prepared, response="gene55", obsm="X_pca")
+    sc.pp.pca(logged, n_comps=3, mask_var=logged.var_names != "gene55")
+    assert prepared(logged, response="gene55", obsm="X_pca").sample.x.shape == (1500, 3)
 
 
 def test_an_embedding_of_logs_is_refused_beside_counts_too(counts):

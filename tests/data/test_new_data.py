@@ -37,6 +37,17 @@ def test_another_scale_is_converted(halves, response, steps):
         np.testing.assert_allclose(read(new, part), read(right, part), atol=1e-3)
 
 
+@pytest.mark.parametrize("steps", ["", "log", "1e4 log2", "median log scale", "median root"])
+@pytest.mark.parametrize("n_cells", [1, 6, 40, 300])
+def test_any_few_cells_are_read_as_in_the_fit(halves, steps, n_cells):
+    adata = processed(halves[0], steps)
+    data = prepared(adata, response="gene0")
+    for start in range(0, 1600, 400):
+        new = opened(adata[start : start + n_cells], data)
+        for part in ("x", "y"):
+            np.testing.assert_array_equal(read(new, part), getattr(data.sample, part)[start : start + n_cells])
+
+
 def test_files_scaled_apart_are_put_on_one_scale(halves):
     data = prepared(processed(halves[0], "1e4 log scale"))
     some = halves[1][halves[1].obs["target"].isin(["gene1", "gene2", "gene3"])]

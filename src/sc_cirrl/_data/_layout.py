@@ -1,6 +1,6 @@
 """Which matrices a fit reads, and which of their columns are predictors and responses."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -59,8 +59,25 @@ class Layout:
         return replace(self, source=replace(self.source, matrix=change(self.source.matrix)), response_source=other)
 
 
+def _refuse_components_of_responses(screen: Screen, key: str, responses: list[Response]) -> None:
+    """Scanpy keeps the loadings of its PCA, which say for certain what went into it."""
+    if (loadings := screen.adata.varm.get("PCs" if key == "X_pca" else key)) is None:
+        return
+    is_used = np.asarray(loadings).any(axis=1)
+    if used := [response.name for response in responses if response.place.kind == "var" and is_used[response.column]]:
+        raise embedded_response_error(key, used)
+
+
+def embedded_response_error(key: str, responses: Iterable[str]) -> ValueError:
+    return ValueError(
+        f"obsm[{key!r}] was computed with {listing(responses)} among its genes, and gives the response away. "
+        "Compute it without, or leave `obsm` out to predict from the genes."
+    )
+
+
 def _embedded_predictors(screen: Screen, selection: Selection, responses: list[Response]) -> tuple[Source, np.ndarray]:
     source = Source.embedding(screen, key := str(selection.obsm))
+    _refuse_components_of_responses(screen, key, responses)
     own = [response.column for response in responses if (response.place.kind, response.place.prefix) == ("obsm", key)]
     return source, candidate_columns(source.columns, source.columns.is_gene, selection.exclude, own)
 

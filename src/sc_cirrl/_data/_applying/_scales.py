@@ -37,11 +37,12 @@ def _gene_scaling(trained: Scale, survey: Survey, used: np.ndarray) -> Scale | N
     """For a model of values scaled gene by gene: its own scaling, or the one that the new data got on their own."""
     new = survey.scale
     assert trained.floor is not None and trained.spread is not None and trained.is_exact is not None
-    has_same_zeros = np.mean(np.abs(survey.values[:, used] - trained.floor[used]) < 1e-5) > 0.02
+    # A few genes, such as the responses, may have no zeros. The predictors have been checked by then.
+    has_same_zeros = len(used) < 10 or np.mean(np.abs(survey.values[:, used] - trained.floor[used]) < 1e-5) > 0.02
     if new.floor is None or new.spread is None or new.is_exact is None or new.curve != trained.curve:
         return trained if has_same_zeros and new.curve == "unknown" else None
     is_exact = trained.is_exact & new.is_exact
-    if has_same_zeros and np.median(np.abs(new.spread / trained.spread - 1)[used]) < 1e-3:
+    if has_same_zeros and not np.mean((np.abs(new.spread / trained.spread - 1) > 1e-3)[used] & is_exact[used]) > 0.2:
         return trained
     floor, spread = np.where(is_exact, new.floor, trained.floor), np.where(is_exact, new.spread, trained.spread)
     return replace(trained, floor=floor, spread=spread)

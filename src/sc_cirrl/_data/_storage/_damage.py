@@ -20,7 +20,11 @@ def refuse_lost_chunks(group: Any) -> None:
     """Zarr leaves out a chunk of zeros, but none of a sparse matrix's three arrays has one."""
     for name in ("data", "indices", "indptr"):
         part = group[name]
-        if hasattr(part, "nchunks") and group["data"].size > 1 and part.nchunks_initialized < part.nchunks:
+        if not hasattr(part, "nchunks") or group["data"].size <= 1:
+            continue
+        # Some versions of zarr count a sharded array's files, and others the chunks within them.
+        n_files = -(-part.size // (getattr(part, "shards", None) or part.chunks)[0])
+        if n_files != part.nchunks_initialized < part.nchunks:
             raise ValueError(f"Chunks of {part.path} are missing from the zarr store. Copy or write it again.")
 
 

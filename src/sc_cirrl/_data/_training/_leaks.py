@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import linalg
 
+from sc_cirrl._data._layout import embedded_response_error
 from sc_cirrl._utils._linear import column_scale
 from sc_cirrl._utils._messages import listing
 
@@ -107,7 +108,4 @@ def refuse_embedded(embedding: np.ndarray, genes: np.ndarray, y: np.ndarray, res
     alone, together = regressions(genes, y), regressions(np.hstack([embedding, genes]), y)
     pairs = zip(responses, alone, together, strict=True)
     if known := [name for name, before, after in pairs if after.residual_variance < 0.5 * before.residual_variance]:
-        raise ValueError(
-            f"obsm[{key!r}] was computed with {listing(known)} among its genes, and gives the response away. "
-            "Compute it without, or leave `obsm` out to predict from the genes."
-        )
+        raise embedded_response_error(key, known)
