@@ -41,7 +41,7 @@ def _variable_genes(normaliser: Normaliser, reader: Reader, cells: Annotations) 
 
 
 def _usual_views(values: np.ndarray, reader: Reader) -> Iterator[np.ndarray]:
-    """The values that a score or an embedding may have been computed from. For counts, that is often logs per 10,000."""
+    """What a score or an embedding may have been computed from. For counts, that is often logs per 10,000."""
     yield values
     if reader.transform.stored.curve == "counts" and (target_sum := reader.transform.target_sum) is not None:
         yield np.log1p(np.expm1(values) * np.float32(1e4 / target_sum))

@@ -48,12 +48,12 @@ class Normaliser:
         return name == "log_normalize" or (name == "auto" and self.survey.scale.curve == "counts")
 
     def _refuse_open_leak(self, candidates: np.ndarray) -> None:
-        """Normalising again cannot hide a constant total of counts, which shows in the values, or of an unknown scale."""
+        """Normalising again cannot hide a constant total of counts, nor one on an unknown scale."""
         totals, curve = Totals(self.survey, candidates, self.responses), self.survey.scale.curve
         if totals.are_downsampled() if curve == "counts" else totals.are_centred():
             raise ValueError(
-                f"Cells were {'downsampled' if curve == 'counts' else 'centred or normalised'} to a total that includes "
-                f"{listing(self.columns.symbols[self.responses])}, so the other genes give the response away. "
+                f"Cells were {'downsampled' if curve == 'counts' else 'centred or normalised'} to a total that "
+                f"includes {listing(self.columns.symbols[self.responses])}, so the other genes give the response away. "
                 "Fit on the original counts, with `layer=`."
             )
 

@@ -11,6 +11,8 @@ from sc_cirrl._data._values._survey import Survey
 _TOLERATED_LEAK = 0.03
 #: The same where the leak cannot be closed, and the price of a false alarm is a refusal.
 _CERTAIN_LEAK = 0.2
+#: The same for a response that merely falls as that sum rises. Biology alone reaches 0.04 in real screens.
+_CROWDING = 0.06
 #: From this many genes on, normalising among them costs little, so weaker signs of a leak suffice.
 _WIDE_PANEL = 100
 
@@ -52,7 +54,7 @@ class Totals:
         sums, responses = self.sums - self.sums.mean(), (self.responses - self.responses.mean(axis=0))[:, :-1]
         squares = np.maximum((responses**2).sum(axis=0), 1e-300)
         slopes = np.clip(sums @ responses / squares, -1, 0)
-        return bool((slopes**2 * squares).max() > _TOLERATED_LEAK * (sums @ sums))
+        return bool((slopes**2 * squares).max() > _CROWDING * (sums @ sums))
 
     def leak(self) -> bool:
         if not self.survey.is_normalised:
