@@ -3,15 +3,16 @@
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.special import ndtr, softmax
+from scipy.special import ndtr
 
-_N_BISECTIONS = 20
-_TINY = 1e-150
+_N_BISECTIONS = 17
+#: These keep every chance above 0, and far from the tiny numbers that processors are slow with.
+_TINY, _MAX_EXPONENT = 1e-30, 80
 
 
 @dataclass(frozen=True)
 class Mixture:
-    """The distribution of each estimate's error, as (estimates, components)."""
+    """The distribution of each estimate's error, as (estimates, components). The last component is a wide one."""
 
     variances: np.ndarray
     chances: np.ndarray
@@ -21,11 +22,13 @@ class Mixture:
 
     def reweighted(self, weights: np.ndarray) -> "Mixture":
         joint = (self.chances + _TINY) * weights
-        return Mixture(self.variances, joint / joint.sum(1, keepdims=True))
+        return Mixture(self.variances, joint / (joint @ np.ones(joint.shape[1]))[:, None])
 
     def likelihoods(self, errors: np.ndarray) -> np.ndarray:
         """Of each error under each component, up to a factor for each row."""
-        return softmax(-(errors[:, None] ** 2 / self.variances + np.log(self.variances)) / 2, axis=1) + _TINY
+        precisions = 1 / self.variances
+        exponents = (errors**2 / 2)[:, None] * (precisions[:, -1:] - precisions)
+        return np.exp(np.clip(exponents, -_MAX_EXPONENT, _MAX_EXPONENT).astype(np.float32)) * np.sqrt(precisions)
 
     def given(self, errors: np.ndarray, noise: np.ndarray | float = 0.0) -> "Mixture":
         """The posterior, once each error is seen through a further noise of this variance."""
@@ -33,7 +36,7 @@ class Mixture:
 
     @property
     def precision(self) -> np.ndarray:
-        return (self.chances / self.variances).sum(1)
+        return np.einsum("ij,ij->i", self.chances, 1 / self.variances)
 
     def pvalue(self, errors: np.ndarray) -> np.ndarray:
         """The chance of an error at least as far from 0."""
@@ -41,9 +44,11 @@ class Mixture:
 
     def margin(self, level: float) -> np.ndarray:
         """Half the width of the interval that holds the error with chance `level`."""
-        low, high = np.sqrt(self.variances.min(1)) * level, np.sqrt(self.variances.max(1)) * 10
+        matters = self.chances.max(0) > 1e-5 * (1 - level)
+        error = Mixture(self.variances[:, matters], self.chances[:, matters])
+        low, high = np.sqrt(error.variances.min(1)) * level, np.sqrt(error.variances.max(1)) * 10
         for _ in range(_N_BISECTIONS):
             middle = np.sqrt(low * high)
-            is_short = self.pvalue(middle) > 1 - level
+            is_short = error.pvalue(middle) > 1 - level
             low, high = np.where(is_short, middle, low), np.where(is_short, high, middle)
         return high

@@ -69,7 +69,7 @@ class ModelError:
         return float(self.cell_variance * np.exp(softmax(self.evidence) @ np.log(_ORDINARY)))
 
     def of(self, difficulty: np.ndarray) -> Mixture:
-        variances = np.hstack([np.outer(difficulty, _ORDINARY), np.tile(_DIRECT, (len(difficulty), 1))])
+        variances = np.where(IS_ORDINARY, difficulty[:, None], 1) * (self.cell_variance * np.append(_ORDINARY, _DIRECT))
         ordinary = (1 - self.direct_chances.sum()) * _CHANCES_BY_SCALE @ softmax(self.evidence)
         chances = np.tile(np.append(ordinary, self.direct_chances), (len(difficulty), 1))
-        return Mixture(self.cell_variance * variances, chances)
+        return Mixture(variances, chances)

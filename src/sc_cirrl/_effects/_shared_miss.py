@@ -6,7 +6,7 @@ import numpy as np
 
 from sc_cirrl._effects._model_error import ModelError
 
-_N_ROUNDS = 5
+_N_ROUNDS = 3
 #: The share of the model's error that all perturbations have in common, so that it does not average out.
 _COMMON_SHARE = 0.25
 #: The prior variance of the share by which all predicted effects are too small or too large.

@@ -64,7 +64,8 @@ class Contrasts:
     def targets_response(self, response: int) -> np.ndarray:
         model = self.result.model
         own = model.environments["label"].iloc[model.own_pairs[model.own_pairs[:, 1] == response, 0]]
-        return self.labels.isin(own) | [model.responses[response] in targets for targets in self._targets]
+        name = model.responses[response]
+        return self.labels.isin(own) | [name in targets for targets in self._targets]
 
     def effects(self, response: int) -> Effects:
         result, env, group = self.result, self._training_env, self.grouping.group
