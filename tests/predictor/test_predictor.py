@@ -8,7 +8,7 @@ import torch
 from helpers import cells_of
 from sklearn.linear_model import BayesianRidge
 
-from sc_cirrl import get, tl
+from sc_cirrl import get, sim, tl
 from sc_cirrl._predictor._fold_ridges import fold_ridges
 from sc_cirrl._predictor._networks import Examples, backpropagate
 from sc_cirrl._predictor._ridge import Design, conjugate_gradients
@@ -110,3 +110,9 @@ def test_stage_2_is_kept_only_for_a_response_that_the_latents_do_not_explain(cur
     tl.fit(adata, env_key="env", response="y", control=0, mask_obs=np.arange(2400) < 1600)
     assert get.responses(adata).loc["y", "uses_score"] == bool(curve)
     assert ((adata.obs["cirrl_pred"] - y)[1600:] ** 2).mean() < 2 * 0.2**2
+
+
+@pytest.mark.parametrize("seed", [0, 100])
+def test_a_chance_gain_in_four_environments_does_not_keep_stage_2(seed):
+    tl.fit(adata := sim.scm(rng=seed, n_test_cells=10), env_key="env", response="y", holdout="test")
+    assert adata.uns["cirrl"]["predictor"] is None

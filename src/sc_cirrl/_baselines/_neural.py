@@ -41,7 +41,7 @@ def neural_baseline(method: str, task: Task) -> Fitted:
     n_folds, settings = cells.folds.n_folds, np.array(_SETTINGS[method], float)
     folds = np.tile(np.arange(n_folds + 1), len(settings))
     decay, penalty = np.repeat(settings, n_folds + 1, axis=0).T
-    layers = new_layers(len(folds), [x.shape[1], training.width, max(1, training.width // 2), 1], rng)
+    layers = new_layers(len(folds), [x.shape[1], training.units, max(1, training.units // 2), 1], rng)
     n_steps = default_steps(len(y))
     device = choose_device(training.device, 3 * _ENVS_PER_STEP * _CELLS_PER_ENV * sum(a.size for a in layers.values()))
     draws = np.stack([_draws(cells, fold, n_steps, method == "irm", rng) for fold in folds], axis=1)

@@ -16,6 +16,8 @@ NEGLIGIBLE_GAIN = 0.005
 _GAIN_OVER_SCORE = 0.05
 #: How firmly the cautious head is held to the score, which is already a prediction.
 _SHRINKAGE = 100.0
+#: See `_gains`: a ratio of errors, and a number of standard errors.
+_FAR_BETTER, _CHANCE_Z = 2 / 3, 3
 
 
 def clearly_best(errors: np.ndarray, least_gain: float = NEGLIGIBLE_GAIN) -> int:
@@ -104,10 +106,16 @@ class Heads:
 
 
 def _gains(with_score: Head, without: Head) -> bool:
-    """Whether the score lowers the left-out error, or the part of it that is not a perturbation's bias."""
+    """Whether the score is far better in left-out perturbations, or adds to the latents among each one's cells.
 
-    def errors(head: Head) -> np.ndarray:
-        mse, bias = head.left_out
-        return np.array([head.by_target(mse).sum(), head.by_target(mse - bias**2).sum()])
-
-    return not (errors(without) < (1 + NEGLIGIBLE_GAIN) * errors(with_score)).all()
+    A few perturbations' errors differ by a quarter by chance alone. The second test is sharper: under the paper's
+    model the response is linear in the latents within every environment, with slopes of its own.
+    """
+    is_far_better = np.log(with_score.target_mse / without.target_mse).sum() < np.log(_FAR_BETTER) * len(
+        without.target_mse
+    )
+    sums = with_score.sums[with_score.sizes > 2 * with_score.sums.shape[1]]
+    left = sums[:, -2:, -2:] - sums[:, -2:, :-2] @ np.linalg.pinv(sums[:, :-2, :-2], hermitian=True) @ sums[:, :-2, -2:]
+    (of_score, shared), (_, of_response) = left.sum(0)
+    by_chance = _CHANCE_Z**2 / max(sums[:, 0, 0].sum(), 1)
+    return is_far_better or shared**2 > (NEGLIGIBLE_GAIN + by_chance) * of_score * of_response

@@ -28,7 +28,7 @@ def _part(weights: Layers, prefix: str) -> Layers:
 def _start(x: np.ndarray, env: np.ndarray, sizes: list[int], training: Training, rng: np.random.Generator) -> Layers:
     """Weights for one autoencoder of each size. The linear paths start as principal components with Gaussian noise."""
     (n, d), n_models, k = x.shape, len(sizes), max(sizes)
-    n_noise, hidden = min(d, _MAX_NOISE_INPUTS), [training.width] * (training.depth or 1)
+    n_noise, hidden = min(d, _MAX_NOISE_INPUTS), [training.units] * (training.depth or 1)
     networks = {
         "encoder": new_layers(n_models, [d, *hidden, k], rng, skip=training.skip),
         "decoder": new_layers(n_models, [k + n_noise, *hidden, d], rng, skip=training.skip),

@@ -21,7 +21,8 @@ N_LATENT_INPUTS = 8
 #: The networks have half the say at this many times the typical squared distance from the training cells, or when
 #: their predictions vary by this many times the ridge's squared error.
 HALF_TRUST_NOVELTY, HALF_TRUST_VARIANCE = 24.0, 2.0
-N_SIDE_TARGETS, SIDE_WEIGHT = 7, 0.1
+#: A side target's variance, beside 1 for a response.
+SIDE_WEIGHT, _N_SIDE_TARGETS = 0.1, 7
 _FEW_CELLS = 2500
 _CELLS_FOR_BLEND = 4000
 
@@ -44,12 +45,13 @@ def _examples(
 def _side_targets(latents: np.ndarray, y: np.ndarray, env: np.ndarray) -> np.ndarray:
     """Where each cell's environment lies on average, along the main axes on which the environments differ.
 
-    Learning these too gives the networks features that tell a shifted cell from a noisy one.
+    Learning these too gives the networks features that tell a shifted cell from a noisy one. A response counts twice
+    as much as a latent.
     """
     codes = np.unique(env, return_inverse=True)[1]
     means = group_means(np.column_stack([latents, 2 * np.nan_to_num(y)]), codes, codes.max() + 1)
     means -= means.mean(0)
-    values, axes = principal_axes(means.T @ means / len(means), min(N_SIDE_TARGETS, len(means) - 1))
+    values, axes = principal_axes(means.T @ means / len(means), min(_N_SIDE_TARGETS, len(means) - 1))
     return (means @ axes * np.sqrt(SIDE_WEIGHT / np.maximum(values, 1e-6)))[codes].astype(np.float32)
 
 

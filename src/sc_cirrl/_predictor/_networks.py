@@ -18,6 +18,7 @@ INPUT_PENALTY = 0.2
 #: The chance that a shown gene is swapped for another cell's. A perturbation hits a few genes directly.
 MAX_SWAP_RATE, _SWAPS_PER_CELL = 0.15, 3
 _SWAP_PATTERNS = 2048
+_FEW_INPUTS = 40
 
 
 @dataclass(frozen=True)
@@ -79,10 +80,15 @@ def _batches(
             yield Examples(x, from_others.take(rows, axis=0), examples.y.take(cells, axis=0))
 
 
+def _default_width(n_inputs: int, n_responses: int) -> int:
+    """A wide layer on many noisy genes overfits, unless many responses share it."""
+    return 64 if n_inputs < _FEW_INPUTS else int(min(32 * n_responses**0.3, 96))
+
+
 def _start(examples: Examples, shown_coef: np.ndarray, training: Training, rng: np.random.Generator) -> Layers:
     """Networks that begin as the ridge."""
     n_models, n_genes, n_responses = shown_coef.shape
-    width = training.width if n_responses < 10 else training.width * 3 // 2
+    width = training.width or _default_width(examples.inputs.shape[2], n_responses)
     hidden = [width] + [max(1, width // 2)] * ((training.depth or 2) - 1)
     layers = new_layers(n_models, [examples.inputs.shape[2], *hidden, examples.y.shape[1]], rng)
     layers["weight0"] *= 0.5

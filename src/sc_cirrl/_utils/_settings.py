@@ -7,7 +7,7 @@ class Training:
     """The user's training settings. `None` leaves one to the stage."""
 
     alpha: float = 0.1
-    width: int = 64
+    width: int | None = None
     depth: int | None = None
     batch_norm: bool = False
     skip: bool = True
@@ -16,6 +16,11 @@ class Training:
     batch_size: int = 256
     n_steps: int | None = None
     device: str = "auto"
+
+    @property
+    def units(self) -> int:
+        """The width of a hidden layer, for a stage with no rule of its own."""
+        return self.width or 64
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "device", str(self.device))  # a `torch.device` could not be stored

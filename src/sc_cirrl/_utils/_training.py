@@ -90,7 +90,7 @@ def descend(
         )
         return torch.autograd.grad(terms["loss"].sum(), leaf)[0], {name: term.detach() for name, term in terms.items()}
 
-    with threads(1 if training.batch_size * training.width <= _SMALL_LAYER else None):
+    with threads(1 if training.batch_size * training.units <= _SMALL_LAYER else None):
         steps, records = adamw(
             flat,
             gradient_and_losses,

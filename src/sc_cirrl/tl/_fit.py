@@ -40,7 +40,7 @@ def fit(
     env_weights: Literal["cells", "uniform"] = "cells",
     modality: str | None = None,
     alpha: float = 0.1,
-    width: int = 64,
+    width: int | None = None,
     depth: int | None = None,
     batch_norm: bool = False,
     skip: bool = True,
@@ -114,8 +114,8 @@ def fit(
     alpha
         The weight of the prior's loss.
     width
-        Units in a hidden layer. This and the settings down to `n_steps` are for the predictor or, with
-        `objective="paper"`, for the autoencoder.
+        Units in a hidden layer: by default 32 to 96, by the numbers of genes and responses. This and the settings down
+        to `n_steps` are for the predictor or, with `objective="paper"`, for the autoencoder.
     depth
         Hidden layers. By default 1 for `"paper"` and 2 for the predictor.
     batch_norm
