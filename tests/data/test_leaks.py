@@ -95,8 +95,8 @@ def test_values_normalised_by_a_whole_transcriptome_are_kept():
 def test_a_score_is_not_predicted_from_its_own_genes(fitted_on, n_genes):
     counts = sc_cirrl.sim.screen(n_cells=2000, n_genes=n_genes, n_perturbations=5)
     logs, own = processed(counts, "1e4 log"), list(counts.var_names[20:220:10])
-    sc.tl.score_genes(logs, own, score_name="signature")
-    counts.obs["signature"] = logs.obs["signature"]
+    sc.tl.score_genes(logs, own)
+    counts.obs["signature"] = logs.obs["score"]
     adata = processed(counts, fitted_on)
     assert_refused(adata, "computed from the predictors.*'gene1[0-9]0'", prepared, response="signature")
     assert not set(own) & set(prepared(adata, response="signature", exclude=own).schema.genes)
@@ -122,6 +122,7 @@ def test_an_embedding_computed_with_the_response_is_refused(counts, steps, respo
         assert prepared(adata, response=response, obsm=key).sample.x.shape[1] == adata.obsm[key].shape[1]
 
 
+@pytest.mark.filterwarnings("ignore:.*mask_var:FutureWarning")
 def test_scanpys_loadings_tell_what_its_pca_used(logged):
     sc.pp.pca(logged, n_comps=3)
     assert_refused(logged, "computed with 'gene55'", prepared, response="gene55", obsm="X_pca")
