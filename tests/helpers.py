@@ -32,7 +32,7 @@ def cells_of(x, y, env):
     """Arrays as the stages take them, with a fold for each perturbation."""
     folds = one_fold_each(env.max() + 1)
     fold = np.where(env > 0, env - 1, np.arange(len(env)) % folds.n_folds)
-    return Cells(x, np.empty((len(x), 0), np.float32), y.reshape(len(x), -1), env, fold, folds)
+    return Cells(x, np.empty((len(x), 0), np.float32), y.reshape(len(x), -1), env, fold, folds, 0 * env)
 
 
 def relabel(adata, mapping, column="target"):

@@ -62,6 +62,17 @@ def test_control_guides_are_not_hits_among_20_perturbations():
         assert (tables.filter(like="gene", axis=0)["padj"] < 0.05).mean() > 0.7
 
 
+def test_control_guides_that_each_lie_in_one_batch_are_not_hits():
+    pvalues = []
+    for seed in range(4):
+        adata = sim.screen(n_cells=2000, n_genes=300, n_perturbations=5, n_null=15, rng=seed)
+        target = adata.obs["target"]
+        adata.obs["plate"] = np.where(target == "non-targeting", np.arange(adata.n_obs), target.cat.codes) % 10
+        tl.fit(adata, env_key="target", batch_key="plate")
+        pvalues += list(get.perturbations(adata).obs.filter(like="null", axis=0)["pvalue"])
+    assert np.mean(np.less(pvalues, 0.05)) < 0.12
+
+
 def test_control_guides_are_not_hits_among_2000_perturbations(large):
     for adata in large:
         table = get.perturbations(adata).obs

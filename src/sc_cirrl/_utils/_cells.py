@@ -35,6 +35,8 @@ class Cells:
     #: The fold that scores each cell, or −1.
     fold: np.ndarray
     folds: Folds
+    #: Each cell's batch as a code; 0 without batches.
+    batch: np.ndarray
 
     @property
     def n_envs(self) -> int:
@@ -55,4 +57,4 @@ class Cells:
         return self if len(genes) == self.x.shape[1] else replace(self, x=self.x.take(genes, axis=1))
 
     def __getitem__(self, rows: np.ndarray) -> "Cells":
-        return Cells(self.x[rows], self.depth[rows], self.y[rows], self.env[rows], self.fold[rows], self.folds)
+        return replace(self, **{name: values[rows] for name, values in vars(self).items() if name != "folds"})

@@ -42,7 +42,7 @@ def _load(sample: Sample, chunker: Chunker, y: np.ndarray) -> Cells:
         start += len(chunk.x)
     if (x.min(axis=0) == x.max(axis=0)).all():
         raise ValueError("Every predictor is constant in the training cells.")
-    return Cells(x, np.vstack(depths), y, sample.env, sample.fold, sample.split.folds)
+    return Cells(x, np.vstack(depths), y, sample.env, sample.fold, sample.split.folds, sample.cells.batch)
 
 
 def _level(problem: Problem, cells: Cells, batch: np.ndarray) -> Batches | None:

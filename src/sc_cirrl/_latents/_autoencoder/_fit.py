@@ -10,6 +10,7 @@ from sc_cirrl._latents._autoencoder._training import train
 from sc_cirrl._latents._encoders import LinearEncoder
 from sc_cirrl._latents._representation import MAX_LATENTS, Representation
 from sc_cirrl._utils._cells import Cells
+from sc_cirrl._utils._groups import members
 from sc_cirrl._utils._settings import Training
 
 #: α weighs the perturbations against the cells in the start as it does in equation 4. At 0 the start is PCA.
@@ -17,6 +18,17 @@ _EMPHASIS_PER_ALPHA = 400
 #: The encoder draws on, and the decoder has to give back, this many programs more than there are latents.
 _SPARE_PROGRAMS = 16
 _MIN_AUTO_LATENTS = 2
+
+
+def _centre_batches(x: np.ndarray, batch: np.ndarray) -> np.ndarray:
+    """Centre `x` in place on all of each batch's cells.
+
+    Levelling by the controls alone gives a batch's other cells their sampling noise, which would pass for a program.
+    """
+    if np.ptp(batch):
+        for rows in members(batch, batch.max() + 1):
+            x[rows] -= x[rows].sum(0) / max(len(rows), 1)
+    return x
 
 
 def _size(programs: Programs, n_latent: int | None) -> int:
@@ -35,7 +47,7 @@ def _size(programs: Programs, n_latent: int | None) -> int:
 def fit_autoencoder(cells: Cells, n_latent: int | None, training: Training, rng: np.random.Generator) -> Representation:
     """Learn latents that describe the cells and tell the perturbations apart. They never see the response."""
     trend = DepthTrend.fit(cells)
-    x = trend.residuals(cells)
+    x = _centre_batches(trend.residuals(cells), cells.batch)
     shifts = Shifts.of(x, cells.env, cells.n_envs, Axes.of(x, rng))
     programs = Programs.of(shifts, _EMPHASIS_PER_ALPHA * training.alpha, MAX_LATENTS + _SPARE_PROGRAMS)
     size = _size(programs, n_latent)
