@@ -9,8 +9,9 @@ from sklearn.decomposition import PCA
 
 from sc_cirrl import sim, tl
 from sc_cirrl._latents import learn_latents
-from sc_cirrl._latents._autoencoder._shifts import Axes, Shifts
+from sc_cirrl._latents._autoencoder._shifts import Axes, evident_shifts
 from sc_cirrl._latents._autoencoder._training import _LATENT_SCALE
+from sc_cirrl._latents._matching import Matching
 from sc_cirrl._utils._settings import Training
 
 N_CELLS, N_GENES, N_ENVS = 4000, 80, 10
@@ -102,12 +103,12 @@ def test_training_fits_each_perturbation_its_own_spread():
 def test_chance_shifts_are_rarely_evident_even_in_sparse_genes():
     rng = np.random.default_rng(0)
     x = np.log1p(rng.poisson(np.exp(np.tile(screen(3), (10, 1)) - 3))).astype(np.float32)
-    env = rng.permutation(len(x)) % 2000
-    x[env == 7, :10] += 1
+    env = np.maximum(rng.permutation(len(x)) % 2400 - 400, 0)
+    x[env > 1000, :10] += 1
     x -= x.mean(0)
-    is_evident = Shifts.of(x, env, 2000, Axes.of(x, rng)).is_evident
-    assert is_evident[7]
-    assert is_evident.sum() < 10
+    is_evident = evident_shifts(x, Matching.of(env, 0, 0 * env), Axes.of(x, rng))[0]
+    assert is_evident[1001:].all()
+    assert is_evident[:1001].sum() < 6
 
 
 def test_more_latents_than_directions_are_refused():

@@ -36,7 +36,7 @@ def test_a_perturbation_in_one_batch_has_the_noise_of_that_batchs_controls():
     group = np.where(np.arange(len(batch)) % 50 < 10, 0, batch + 1)
     z = rng.normal(size=(len(batch), 4)) + rng.normal(size=(400, 4))[batch]
     stratified = contrast(z, group, batch)
-    np.testing.assert_allclose(stratified.noise[1:], 1 / 40 + 1 / 10)
+    np.testing.assert_allclose(stratified.matching.noise[1:], 1 / 40 + 1 / 10)
     assert (stratified.pvalues()[1:] < 0.05).mean() < 0.07
 
 

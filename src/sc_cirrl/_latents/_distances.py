@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import sparse
 from scipy.special import fdtrc
 
+from sc_cirrl._latents._matching import Matching
 from sc_cirrl._utils._groups import group_means, members
 from sc_cirrl._utils._linear import whitener
 
@@ -47,44 +47,34 @@ class Contrast:
 
     #: (cells, latents), from the mean of those controls.
     shifted: np.ndarray
-    group: np.ndarray
-    control: int
-    #: The sampling variance of each group's mean shift, as a multiple of one cell's.
-    noise: np.ndarray
-    n_batches: int
+    matching: Matching
 
     @classmethod
     def of(cls, z: np.ndarray, group: np.ndarray, control: int, batch: np.ndarray) -> "Contrast":
-        is_control, n_batches = group == control, batch.max() + 1
-        n_controls = np.bincount(batch[is_control], minlength=n_batches)
-        # The batches without controls count as one more, which is set against all of them.
-        centres = np.vstack([group_means(z[is_control], batch[is_control], n_batches), z[is_control].mean(0)])
-        stratum, sizes = np.where(n_controls[batch] > 0, batch, n_batches), np.bincount(group)
-        shares = sparse.csr_array((1 / sizes[group], (group, stratum)), shape=(len(sizes), n_batches + 1))
-        of_controls = shares.power(2) @ (1 / np.append(n_controls, n_controls.sum()).clip(min=1))
-        return cls(z - centres[stratum], group, control, 1 / sizes + of_controls, int(np.count_nonzero(n_controls)))
+        matching = Matching.of(group, control, batch)
+        return cls(z - matching.control_means(z)[matching.stratum], matching)
 
     def distances(self) -> np.ndarray:
         """Mahalanobis distances by the cells' spread within groups, less what sampling noise adds to their squares."""
-        groups = Gaussians.of(self.shifted, self.group)
+        groups = Gaussians.of(self.shifted, self.matching.group)
         white = groups.mean @ whitener(groups.pooled_covariance)
-        return np.sqrt(np.maximum((white**2).sum(1) - white.shape[1] * self.noise, 0))
+        return np.sqrt(np.maximum((white**2).sum(1) - white.shape[1] * self.matching.noise, 0))
 
     def pvalues(self) -> np.ndarray:
         """Hotelling's two-sample test of each group's clipped cells. NaN for the controls, and if they are too few."""
-        is_control = self.group == self.control
-        n_free = is_control.sum() - self.n_batches
+        group, control, is_control = self.matching.group, self.matching.control, self.matching.is_control
+        n_free = is_control.sum() - np.count_nonzero(self.matching.n_controls)
         z = self.shifted[:, : n_free // _CONTROLS_PER_LATENT]
         if not z.any():
-            return np.full(len(self.noise), np.nan)
-        white = z @ whitener(Gaussians.of(z, self.group).pooled_covariance)
+            return np.full(len(self.matching.noise), np.nan)
+        white = z @ whitener(Gaussians.of(z, group).pooled_covariance)
         lengths = np.linalg.norm(white, axis=1)
         longest = np.quantile(lengths[is_control], _UNCLIPPED_SHARE)
         white *= np.divide(longest, lengths, out=np.ones_like(lengths), where=lengths > longest)[:, None]
 
-        groups, size = Gaussians.of(white, self.group), white.shape[1]
-        shifts = groups.mean - groups.mean[self.control]
-        inverse = np.linalg.pinv(groups.scatter + groups.scatter[self.control], hermitian=True)
+        groups, size = Gaussians.of(white, group), white.shape[1]
+        shifts = groups.mean - groups.mean[control]
+        inverse = np.linalg.pinv(groups.scatter + groups.scatter[control], hermitian=True)
         dof = n_free + groups.sizes - size
-        statistic = np.einsum("gi,gij,gj->g", shifts, inverse, shifts) / self.noise * dof / size
-        return np.where(np.arange(len(dof)) == self.control, np.nan, fdtrc(size, dof, statistic))
+        statistic = np.einsum("gi,gij,gj->g", shifts, inverse, shifts) / self.matching.noise * dof / size
+        return np.where(np.arange(len(dof)) == control, np.nan, fdtrc(size, dof, statistic))

@@ -5,9 +5,10 @@ import pandas as pd
 
 from sc_cirrl._latents._autoencoder._depth import DepthTrend
 from sc_cirrl._latents._autoencoder._programs import Programs
-from sc_cirrl._latents._autoencoder._shifts import Axes, Shifts
+from sc_cirrl._latents._autoencoder._shifts import Axes, evident_shifts
 from sc_cirrl._latents._autoencoder._training import train
 from sc_cirrl._latents._encoders import LinearEncoder
+from sc_cirrl._latents._matching import Matching
 from sc_cirrl._latents._representation import MAX_LATENTS, Representation
 from sc_cirrl._utils._cells import Cells
 from sc_cirrl._utils._groups import members
@@ -48,12 +49,12 @@ def fit_autoencoder(cells: Cells, n_latent: int | None, training: Training, rng:
     """Learn latents that describe the cells and tell the perturbations apart. They never see the response."""
     trend = DepthTrend.fit(cells)
     x = _centre_batches(trend.residuals(cells), cells.batch)
-    shifts = Shifts.of(x, cells.env, cells.n_envs, Axes.of(x, rng))
+    is_evident, shifts = evident_shifts(x, Matching.of(cells.env, 0, cells.batch), Axes.of(x, rng))
     programs = Programs.of(shifts, _EMPHASIS_PER_ALPHA * training.alpha, MAX_LATENTS + _SPARE_PROGRAMS)
     size = _size(programs, n_latent)
 
     basis = programs.weight[:, : size + _SPARE_PROGRAMS].astype(np.float32)
-    mixing, history = train(x @ basis, cells, shifts.is_evident, size, training, rng)
+    mixing, history = train(x @ basis, cells, is_evident, size, training, rng)
     # Distances between cells should heed a latent by its importance, as they do a principal component by its variance.
     weight = basis @ mixing * np.sqrt(programs.importance[:size], dtype=np.float32)
 

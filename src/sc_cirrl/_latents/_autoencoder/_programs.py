@@ -21,18 +21,17 @@ class Programs:
 
     @classmethod
     def of(cls, shifts: Shifts, emphasis: float, n_programs: int) -> "Programs":
-        """The leading eigenvectors of the cells' covariance plus `emphasis` times that of the evident shifts."""
-        axes, is_evident = shifts.axes, shifts.is_evident
-        n_evident, mean = max(is_evident.sum(), 1), shifts.mean[is_evident]
+        """The leading eigenvectors of the cells' covariance plus `emphasis` times that of the shifts."""
+        axes, mean, n_shifts = shifts.axes, shifts.mean, max(len(shifts.mean), 1)
         # A long shift counts by its length and not its square, as in an energy score, so that short ones are heard too.
-        weights = emphasis / n_evident / np.sqrt(1 + shifts.squared_length[is_evident])
-        between, noise = (mean.T * weights) @ mean, axes.variance * (weights @ shifts.noise[is_evident])
+        weights = emphasis / n_shifts / np.sqrt(1 + shifts.squared_length.clip(min=0))
+        between, noise = (mean.T * weights) @ mean, axes.variance * (weights @ shifts.noise)
         importance, vectors = principal_axes(between + np.diag(axes.strength - noise), n_programs)
         weight, squares = axes.weight @ vectors, vectors**2
 
         # Searching many directions finds some that look strong by chance, up to the Marchenko-Pastur edge.
         of_cells = axes.strength @ squares * (1 - _variance_by_chance(weight, axes) / (axes.variance @ squares))
-        by_chance = noise @ squares * _edge(_effective_number(axes.variance), n_evident)
+        by_chance = noise @ squares * _edge(_effective_number(axes.variance), n_shifts)
         of_shifts = ((between @ vectors) * vectors).sum(0) - by_chance
         return cls(weight, importance, of_cells.clip(min=0) + of_shifts.clip(min=0))
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import chdtrc
 
+from sc_cirrl._latents._matching import Matching
 from sc_cirrl._utils._groups import group_means
 from sc_cirrl._utils._linear import principal_axes
 
@@ -45,20 +46,12 @@ class Axes:
 
 @dataclass(frozen=True)
 class Shifts:
-    """Each environment's mean along the axes, from the mean of all cells."""
+    """Each environment's mean along the axes, from some reference."""
 
     mean: np.ndarray
     #: The sampling variance of each mean, as a multiple of one cell's.
     noise: np.ndarray
     axes: Axes
-
-    @classmethod
-    def of(cls, x: np.ndarray, env: np.ndarray, n_envs: int, axes: Axes) -> "Shifts":
-        sizes, means = np.bincount(env, minlength=n_envs).clip(min=1), group_means(x, env, n_envs).astype(float)
-        spread = group_means(np.einsum("ij,ij->i", x, x), env, n_envs) - (means**2).sum(1)
-        # A few wild cells make their environment's mean noisier.
-        excess = np.maximum(spread * sizes / np.maximum(sizes - 1, 1) / axes.gene_variance.sum(), 1)
-        return cls(means @ axes.weight, excess * np.maximum(1 / sizes - 1 / len(x), 1e-12), axes)
 
     @property
     def squared_length(self) -> np.ndarray:
@@ -66,14 +59,25 @@ class Shifts:
         return (self.mean**2).sum(1) - self.noise * self.axes.variance.sum()
 
     @property
-    def is_evident(self) -> np.ndarray:
-        """Mark the perturbations that have clearly moved. Only their labels may shape the encoder.
-
-        The others, and the controls, then look no further apart in the latents than they are, so that a test of their
-        distance holds on the training cells too. The null is a χ² with the first three moments of the squared length.
-        """
+    def pvalues(self) -> np.ndarray:
+        """Of no shift. The null is a χ² with the first three moments of the squared length."""
         second, third = (self.axes.variance**2).sum(), (self.axes.variance**3).sum()
         dof = second**3 / third**2
-        statistic = dof + self.squared_length / self.noise * second / third
-        is_perturbed = np.arange(len(self.mean)) > 0
-        return is_perturbed & (chdtrc(dof, statistic.clip(min=0)) < _EVIDENCE_LEVEL)
+        return chdtrc(dof, np.maximum(dof + self.squared_length / self.noise * second / third, 0))
+
+
+def evident_shifts(x: np.ndarray, matching: Matching, axes: Axes) -> tuple[np.ndarray, Shifts]:
+    """Mark the perturbations that have clearly left the controls, and give their shifts from the centre of `x`.
+
+    Only these may shape the encoder, and the controls' mean does not. The other perturbations then look no further from
+    the controls in the latents than they are, so that a test of their distance holds on the training cells too.
+    """
+    env, sizes = matching.group, np.bincount(matching.group).clip(min=1)
+    means = group_means(x, env, len(sizes)).astype(float)
+    spread = group_means(np.einsum("ij,ij->i", x, x), env, len(sizes)) - (means**2).sum(1)
+    # A few wild cells make their environment's mean noisier.
+    excess = np.maximum(spread * sizes / np.maximum(sizes - 1, 1) / axes.gene_variance.sum(), 1)
+    from_controls = (means - matching.shares @ matching.control_means(x)) @ axes.weight
+    is_evident = Shifts(from_controls, excess * matching.noise, axes).pvalues < _EVIDENCE_LEVEL
+    noise = excess * (1 / sizes - 1 / len(x))
+    return is_evident, Shifts(means[is_evident] @ axes.weight, noise[is_evident], axes)

@@ -87,7 +87,7 @@ def train(
         tensor(scores, device),
         tensor(covariance, device),
         torch.tensor(cells.env, dtype=torch.long, device=device),
-        tensor(group_means(scores, cells.env, cells.n_envs), device),
+        tensor(group_means(scores, cells.env, len(is_evident)), device),
         torch.tensor(is_evident, device=device),
         training.alpha,
     )
@@ -109,7 +109,7 @@ def train(
         return objective(weights, batch(rows[step * _BATCH_SIZE : (step + 1) * _BATCH_SIZE]))
 
     descent = descend(
-        _start(covariance, cells.n_envs, n_latent),
+        _start(covariance, len(is_evident), n_latent),
         losses,
         n_steps=_N_STEPS,
         learning_rate=_LEARNING_RATE,
