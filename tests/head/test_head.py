@@ -150,3 +150,12 @@ def test_a_score_is_kept_only_if_the_latents_miss_something():
     sums = Sums.of(z, truth + 0.1 * rng.normal(size=z.shape), truth + rng.normal(size=z.shape), env, 6)
     heads = Heads.of(sums, one_fold_each(6), "cells", np.zeros((2, 6), bool), 1, has_scores=True)
     assert heads.without_idle_scores().uses_score.tolist() == [False, True]
+
+
+def test_only_the_cautious_head_follows_a_residual_that_all_perturbations_share():
+    rng, env = np.random.default_rng(0), np.arange(6000) % 12
+    inputs = rng.normal(size=(6000, 3))
+    heads = heads_of(inputs, inputs[:, -1] + 0.5 * (env > 0) + 0.1 * rng.normal(size=6000), env)
+    assert heads[0].intercept == pytest.approx(0.5, abs=0.02)
+    assert heads[0].target_mse.mean() == pytest.approx(0.01, rel=0.1)
+    assert heads.explicit(0, 1).intercept == pytest.approx(0, abs=0.02)

@@ -27,6 +27,8 @@ class Head:
     #: See `Drig`.
     shrinkage: float = 0.0
     anchor: int = -1
+    #: Whether the intercept allows for a residual that the perturbations share. Otherwise it centres the controls.
+    follows_perturbed: bool = False
 
     @property
     def sizes(self) -> np.ndarray:
@@ -77,18 +79,41 @@ class Head:
 
     @property
     def intercept(self) -> float:
-        return float(self.control_mean[-1] - self.control_mean[:-1] @ self.coef)
+        return float(
+            self.control_mean[-1] - self.control_mean[:-1] @ self.coef + self._level(self.coef, self.is_typical)
+        )
+
+    def _level(self, coef: np.ndarray, is_seen: np.ndarray) -> float:
+        """The targets' mean residual less the controls', shrunk to 0 within two standard errors.
+
+        The controls may be few, or differ from all perturbed cells in a way that the genes do not show.
+        """
+        if not self.follows_perturbed:
+            return 0.0
+        residuals = self.sums[:, 0, 1:] @ np.append(-coef, 1) / np.maximum(self.sizes, 1)
+        shifts = replace(self, is_typical=is_seen).by_target(residuals - residuals[0])
+        if len(shifts) < 3 or not shifts.mean():
+            return 0.0
+        return shifts.mean() * max(0, 1 - 4 * shifts.var(ddof=1) / len(shifts) / shifts.mean() ** 2)
 
     @cached_property
-    def left_out_coef(self) -> np.ndarray:
-        """For each environment, the coefficients fitted without its fold. NaN where that loss has no minimum."""
-        problems = [*self._fold_problems, self.problem]
-        return np.array([problem.coef(self.gamma) for problem in problems])[self.folds.scored_in]
+    def _fold_coef(self) -> np.ndarray:
+        """The coefficients without each fold, and lastly with all. NaN where that loss has no minimum."""
+        return np.array([problem.coef(self.gamma) for problem in [*self._fold_problems, self.problem]])
 
     @property
+    def left_out_coef(self) -> np.ndarray:
+        """For each environment, the coefficients fitted without its fold."""
+        return self._fold_coef[self.folds.scored_in]
+
+    @cached_property
     def left_out_intercept(self) -> np.ndarray:
-        mean = self.sums[0, 0, 1:] / self.sizes[0]
-        return mean[-1] - self.left_out_coef @ mean[:-1]
+        mean, is_seen = (
+            self.sums[0, 0, 1:] / self.sizes[0],
+            [*(self.is_typical & ~self.folds.is_hidden), self.is_typical],
+        )
+        levels = [self._level(coef, own) for coef, own in zip(self._fold_coef, is_seen, strict=True)]
+        return (mean[-1] - self._fold_coef @ mean[:-1] + levels)[self.folds.scored_in]
 
     @cached_property
     def left_out(self) -> tuple[np.ndarray, np.ndarray]:
@@ -121,4 +146,5 @@ class Head:
     def worst_case(self) -> tuple[float, bool]:
         """The largest MSE over the shifts of Proposition 1, and whether its condition holds."""
         problem, residual = self._problems(self.sums, self.weights[None])[0], np.append(-self.coef, 1)
-        return float(residual @ problem.moment(self.gamma) @ residual), problem.has_worst_case
+        is_centred = not self._level(self.coef, self.is_typical)
+        return float(residual @ problem.moment(self.gamma) @ residual), is_centred and problem.has_worst_case

@@ -51,6 +51,8 @@ class Heads:
     cautious_shrinkage: float = _SHRINKAGE
     shrinkage: float = 0.0
     anchor: int = -1
+    #: Whether a cautious head with a score is levelled on the perturbed cells. See `Head`.
+    follows_perturbed: bool = True
 
     @classmethod
     def of(
@@ -84,10 +86,21 @@ class Heads:
         weights = (sizes if self.env_weights == "cells" else np.sign(sizes)) * ~(is_own & is_cautious)
         is_scored = (sizes > 0) & ~is_own & (self.folds.scored_in >= 0)
         least = min(self.min_cells, np.median(sizes[is_scored]) if is_scored.any() else 0)
-        shrinkage = self.cautious_shrinkage if is_cautious and self.uses_score[response] else self.shrinkage
+        is_held = bool(is_cautious and self.uses_score[response])
+        shrinkage = self.cautious_shrinkage if is_held else self.shrinkage
         fitted_sums = sums if self.fitted_sums is None else self.fitted_sums[response]
         is_typical = is_scored & (sizes >= least)
-        return Head(sums, fitted_sums, self.folds, weights, is_typical, float(gamma), shrinkage, self.anchor)
+        return Head(
+            sums,
+            fitted_sums,
+            self.folds,
+            weights,
+            is_typical,
+            float(gamma),
+            shrinkage,
+            self.anchor,
+            is_held and self.follows_perturbed,
+        )
 
     def _choose(self, response: int) -> tuple[float, bool]:
         """Stay cautious unless some stable γ is clearly better."""

@@ -39,8 +39,10 @@ def adapted(result: Result, labelled: np.ndarray) -> Result:
         )
     if not is_assigned.any():
         raise ValueError(f"No cell has a perturbation in {model.labelling.env_key!r}, so there is nothing to adapt to.")
-    shifts, predicted = summarised_shifts(model, result.env.categories, against_training=True), result.predicted.copy()
+    shifts = summarised_shifts(model, result.env.categories, against_training=True)
+    centred, predicted = result.centred_on_controls(), result.predicted.copy()
     for response in responses:
-        predicted[is_assigned, response] += _corrections(result, response, shifts, labelled)
+        corrections = _corrections(centred, response, shifts, labelled)
+        predicted[is_assigned, response] = centred.predicted[is_assigned, response] + corrections
     observed = np.where(labelled[:, None], np.nan, result.observed)
     return replace(result, model=replace(model, adapted=True), predicted=predicted, observed=observed)

@@ -51,7 +51,7 @@ class Contrasts:
         labels = present.drop(control).insert(0, control).rename("perturbation")
         group = np.append(labels.get_indexer(present), -1)[result.env.codes]
         grouping = Grouping(group, batch, len(labels))
-        return cls(result, labels, grouping, summarised_shifts(model, labels))
+        return cls(result.centred_on_controls(), labels, grouping, summarised_shifts(model, labels))
 
     @cached_property
     def _training_env(self) -> np.ndarray:

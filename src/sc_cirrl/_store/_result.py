@@ -1,4 +1,4 @@
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -35,6 +35,11 @@ class Result:
     def offset(self) -> np.ndarray:
         """The level of each cell's batch, plus any correction by `adapt`."""
         return self.predicted - self.model.predict(self.latents, self.score)
+
+    def centred_on_controls(self) -> "Result":
+        """With intercepts that leave the training controls no mean residual, as effects are differences from them."""
+        model = replace(self.model, regression=replace(self.model.heads, follows_perturbed=False))
+        return replace(self, model=model, predicted=model.predict(self.latents, self.score) + self.offset)
 
     @cached_property
     def left_out(self) -> np.ndarray:
