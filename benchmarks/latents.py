@@ -1,4 +1,4 @@
-"""The latents beside PCA and scVI: do they tell perturbations apart, and keep depth and batch out?
+"""The latents beside PCA and scVI: how well they tell perturbations apart, and keep depth and batch out.
 
 python benchmarks/latents.py [--scvi]
 
