@@ -12,6 +12,8 @@ _VARIANCE_FLOOR = 0.02
 _LEAST_NOISE_SHARE = 0.05
 #: A gene's own noise is mostly sampling, which averages out. This share of it also differs between perturbations.
 OWN_SHARE = 0.07
+#: In a small panel a weak program cannot be told from single genes. With this few, no shrinkage is undone.
+_TOO_FEW_GENES = 4
 
 
 def _spikes(eigenvalues: np.ndarray, genes_per_cell: float) -> tuple[np.ndarray, np.ndarray]:
@@ -78,4 +80,5 @@ class Programs:
         strength = np.maximum(excess / (self.signal.sum() + OWN_SHARE * n_genes), 1e-3 * sampling)
         noise = np.outer(sampling / strength, cell)
         is_real = scores**2 / (scores**2 + 2 * np.outer(sampling, cell))
-        return (1 - OWN_SHARE) / (self.signal + OWN_SHARE + noise) * self.reliability * is_real
+        own = min(OWN_SHARE + _TOO_FEW_GENES / n_genes, 1)
+        return (1 - own) / (self.signal + own + noise) * self.reliability * is_real
