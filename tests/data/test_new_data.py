@@ -48,6 +48,15 @@ def test_any_few_cells_are_read_as_in_the_fit(halves, steps, n_cells):
             np.testing.assert_array_equal(read(new, part), getattr(data.sample, part)[start : start + n_cells])
 
 
+@pytest.mark.parametrize("steps", ["", "median log"])
+def test_a_few_very_sparse_cells_pass(steps):
+    adata = processed(sc_cirrl.sim.screen(n_cells=1500, n_genes=500, n_perturbations=5, density=0.02), "")
+    adata = processed(adata[adata.X.any(axis=1)], steps)
+    data = prepared(adata)
+    for n_cells in (30, 100, 300):
+        np.testing.assert_array_equal(read(opened(adata[:n_cells], data), "x"), data.sample.x[:n_cells])
+
+
 def test_files_scaled_apart_are_put_on_one_scale(halves):
     data = prepared(processed(halves[0], "1e4 log scale"))
     some = halves[1][halves[1].obs["target"].isin(["gene1", "gene2", "gene3"])]

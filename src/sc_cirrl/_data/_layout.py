@@ -63,7 +63,7 @@ def _refuse_components_of_responses(screen: Screen, key: str, responses: list[Re
     """Scanpy keeps the loadings of its PCA, which say for certain what went into it."""
     if (loadings := screen.adata.varm.get("PCs" if key == "X_pca" else key)) is None:
         return
-    is_used = np.asarray(loadings).any(axis=1)
+    is_used = np.count_nonzero(np.asarray(loadings), axis=1) > 0
     if used := [response.name for response in responses if response.place.kind == "var" and is_used[response.column]]:
         raise embedded_response_error(key, used)
 

@@ -11,7 +11,7 @@ from sc_cirrl._data._values._survey import Survey
 from sc_cirrl._data._values._transform import Scale
 
 #: From this many cells on, the genes' means are sure enough to compare.
-_CELLS_FOR_MEANS = 30
+_CELLS_FOR_MEANS, _DETECTIONS_FOR_MEAN = 30, 20
 _MIN_CELLS = 5
 
 
@@ -127,16 +127,15 @@ def _level_fault(linear: np.ndarray, trained: Unlevelled, present: np.ndarray, *
         total = np.median(linear.sum(axis=1, dtype=float))
     if total > 4 * high or (0 < total < low / 4 and len(linear) >= _CELLS_FOR_MEANS):
         return f"{'far larger' if total > high else 'far smaller'} than any training cell's"
-    if len(linear) < _CELLS_FOR_MEANS:
+    # The mean of a gene that few of these cells should have is mostly chance.
+    sure = trained.genes.share_detected[present] * len(linear) >= _DETECTIONS_FOR_MEAN
+    if len(linear) < _CELLS_FOR_MEANS or sure.sum() < 5:
         return "on another scale, and too few to confirm a conversion" if is_strict else None
-    factor, scatter = common_factor(linear.mean(axis=0, dtype=float), trained_mean[present])
+    factor, scatter = common_factor(linear.mean(axis=0, dtype=float)[sure], trained_mean[present][sure])
     # A few genes can all move together by chance or by biology; many cannot.
-    tolerance = 0.15 if is_strict else max(0.3, scatter * (3 if len(present) >= 30 else 6))
-    if abs(factor) > tolerance and len(present) >= 5:
-        return (
-            f"about {np.exp(factor):.2g} times the training values in nearly every gene, as with another total or base"
-        )
-    return None
+    if abs(factor) <= (0.15 if is_strict else max(0.3, scatter * (3 if sure.sum() >= 30 else 6))):
+        return None
+    return f"about {np.exp(factor):.2g} times the training values in nearly every gene, as with another total or base"
 
 
 def refuse_unlike(x: np.ndarray, panel: Panel, match: Match, trained: Unlevelled, present: np.ndarray) -> None:
