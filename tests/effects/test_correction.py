@@ -11,7 +11,17 @@ from sc_cirrl._effects._model_error import ModelError
 def left_out(averaged, residual, target=None, n_cells=1000):
     ones = np.ones(len(averaged))
     target = np.arange(len(ones)) if target is None else target
-    return LeftOut(Design.of_predictions(averaged, 1), residual, n_cells * ones, ones, target, ones > 0, 1e4, 1)
+    return LeftOut(
+        Design.of_predictions(averaged, 1),
+        averaged + residual,
+        residual,
+        n_cells * ones,
+        ones,
+        target,
+        ones > 0,
+        1e4,
+        1,
+    )
 
 
 def corrected(rows, averaged=(1.0,)):

@@ -18,7 +18,8 @@ class LeftOut:
     """One response in the training perturbations, each predicted by a model that never saw it."""
 
     design: Design
-    #: Each one's mean residual, less the controls'.
+    #: Each one's mean response and mean residual, less the controls'.
+    effect: np.ndarray
     residual: np.ndarray
     n_cells: np.ndarray
     #: The variance of its cells' residuals.
@@ -42,6 +43,7 @@ class LeftOut:
         design = Design(*map(mean, vars(self.design).values()))
         return LeftOut(
             design,
+            mean(self.effect),
             mean(self.residual),
             n_cells,
             mean(self.variance),
@@ -61,6 +63,8 @@ class Corrected:
     amplified: np.ndarray
     #: The design's, raised by the coefficients' uncertainty.
     difficulty: np.ndarray
+    #: The size of the largest effect that the correction was learnt from.
+    largest_seen: np.ndarray
     #: The model's error in each one, and what all the training perturbations say of such errors.
     error: Mixture
     model_error: ModelError
@@ -74,6 +78,7 @@ class Correction:
     #: A root of the coefficients' covariance, over the variance of the typical error.
     spread: np.ndarray
     error: ModelError
+    largest_seen: float
 
     @classmethod
     def fit(cls, rows: LeftOut) -> "Correction":
@@ -94,12 +99,13 @@ class Correction:
             misses = (residual - terms @ coef) / (1 - leverage)
             difficulty = design.difficulty + leverage / (1 - leverage) / weights / typical
             error = unknown.learn(misses, difficulty, noise, ones)
-        return cls(coef[:-1], spread[:-1] / np.sqrt(typical), error)
+        return cls(coef[:-1], spread[:-1] / np.sqrt(typical), error, np.abs(rows.effect).max(initial=0))
 
     def __call__(self, design: Design) -> Corrected:
         terms = np.hstack([design.slopes, design.patterns])
         value, difficulty = design.prior + terms @ self.coef, design.difficulty + ((terms @ self.spread) ** 2).sum(1)
-        return Corrected(value, design.amplified, difficulty, self.error.of(difficulty), self.error)
+        largest_seen = np.full(len(value), self.largest_seen, float)
+        return Corrected(value, design.amplified, difficulty, largest_seen, self.error.of(difficulty), self.error)
 
 
 def correct(left_out: LeftOut, design: Design, fold: np.ndarray, is_hidden: np.ndarray) -> Corrected:
@@ -108,7 +114,7 @@ def correct(left_out: LeftOut, design: Design, fold: np.ndarray, is_hidden: np.n
     for number in np.unique(fold[fold >= 0]):
         rows = fold == number
         part = Correction.fit(left_out.by_target(left_out.is_typical & ~is_hidden[number]))(design[rows])
-        whole.value[rows] = part.value
+        whole.value[rows], whole.largest_seen[rows] = part.value, part.largest_seen
         whole.difficulty[rows] = part.difficulty * part.model_error.typical / whole.model_error.typical
         whole.error.variances[rows], whole.error.chances[rows] = part.error.variances, part.error.chances
     return whole

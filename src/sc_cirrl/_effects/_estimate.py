@@ -13,6 +13,8 @@ from sc_cirrl._effects._shared_miss import Misses, SharedMiss
 
 #: The share of a response's variance by which its level may differ between two experiments that look alike.
 _LEVEL_SHARE = 0.05
+#: The standard deviation of the part of an effect that goes beyond every training effect, as a share of that part.
+_EXTRAPOLATION = 0.5
 
 
 @dataclass(frozen=True)
@@ -61,8 +63,13 @@ class Effects:
 
     @property
     def _proportional(self) -> np.ndarray:
-        """A level or noise that all cells share cancels against the controls, but it may shrink or stretch effects."""
-        return np.minimum(self.added / self.response_variance, 1) * self._blind_value**2
+        """The variance that an effect has by its size, where the left-out errors cannot show it.
+
+        A level or noise that all cells share cancels against the controls, but it may shrink or stretch the effects.
+        """
+        size = np.abs(self._blind_value)
+        extrapolated = _EXTRAPOLATION * np.maximum(size - self.corrected.largest_seen, 0)
+        return np.minimum(self.added / self.response_variance, 1) * size**2 + extrapolated**2
 
     @property
     def _known_variance(self) -> np.ndarray:

@@ -60,6 +60,14 @@ def corrected(
             for values, rows in ((trained, genes.training), (averaged, shifts))
         )
     left_out = LeftOut(
-        old, bias, head.sizes, mse - bias**2, head.folds.target, is_typical, head.sizes[0], spread.residual
+        old,
+        trained + bias,
+        bias,
+        head.sizes,
+        mse - bias**2,
+        head.folds.target,
+        is_typical,
+        head.sizes[0],
+        spread.residual,
     )
     return correct(left_out, new, fold, head.folds.is_hidden)
