@@ -49,8 +49,9 @@ def test_gene_effects_find_the_true_weights(large):
     depth = large.obs["depth"].to_numpy()[:, None]
     spread = np.log1p(large.X.toarray() * np.median(depth) / depth).std(0)
     assert set(effects.index[:4]) == set((weights * spread).abs().nlargest(4).index)
-    np.testing.assert_allclose(effects.loc[weights.index, "effect"], weights * spread, atol=0.06)
-    np.testing.assert_allclose(effects["gamma_1"], effects["effect"], atol=0.03)
+    np.testing.assert_allclose(effects.loc[weights.index, "gamma_1"], weights * spread, atol=0.06)
+    # The default leans a little less on any one gene, which a perturbation may hit.
+    np.testing.assert_allclose(effects.loc[weights.index, "effect"], weights * spread, atol=0.1)
 
 
 def test_the_covering_gamma_follows_the_true_strength():

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from threading import RLock
 
 import numpy as np
 import torch
@@ -16,6 +17,7 @@ Losses = dict[str, torch.Tensor]
 _CUDA_WORK = 2e8
 # Up to this many activations in a layer, a second thread costs more in waiting than it saves.
 _SMALL_LAYER = 2**17
+_in_use = RLock()
 
 
 def _failure(device: str) -> Exception | None:
@@ -43,16 +45,17 @@ def tensor(array: np.ndarray, device: torch.device | None = None) -> torch.Tenso
 
 @contextmanager
 def torch_defaults() -> Iterator[None]:
-    """Set aside the caller's inference mode, default type and default device."""
-    dtype, device = torch.get_default_dtype(), torch.get_default_device()
-    torch.set_default_dtype(torch.float32)
-    torch.set_default_device(None)
-    try:
-        with torch.inference_mode(False):
-            yield
-    finally:
-        torch.set_default_dtype(dtype)
-        torch.set_default_device(None if device.type == "cpu" else device)
+    """Set aside the caller's inference mode, default type and device. Threads share these, so they take turns."""
+    with _in_use:
+        dtype, device = torch.get_default_dtype(), torch.get_default_device()
+        torch.set_default_dtype(torch.float32)
+        torch.set_default_device(None)
+        try:
+            with torch.inference_mode(False):
+                yield
+        finally:
+            torch.set_default_dtype(dtype)
+            torch.set_default_device(None if device.type == "cpu" else device)
 
 
 @contextmanager

@@ -11,7 +11,7 @@ from sc_cirrl._latents._energy import energy_score
 from sc_cirrl._utils._cells import Cells
 from sc_cirrl._utils._groups import group_means
 from sc_cirrl._utils._settings import Training
-from sc_cirrl._utils._training import Losses, Weights, choose_device, descend, tensor
+from sc_cirrl._utils._training import Losses, Weights, choose_device, descend, tensor, threads
 
 _N_STEPS, _BATCH_SIZE, _LEARNING_RATE = 40, 512, 0.01
 _STEPS_PER_RECORD, _RECORDED_CELLS = 4, 1024
@@ -71,6 +71,7 @@ def _start(covariance: np.ndarray, n_envs: int, size: int) -> dict[str, np.ndarr
     }
 
 
+@threads(1)
 def train(
     scores: np.ndarray,
     cells: Cells,
