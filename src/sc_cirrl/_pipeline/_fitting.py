@@ -82,7 +82,14 @@ def _add_last_stages(
     """Fit the heads to every training cell, and the effects' model of the genes."""
     env, y = data.split.env, encoded.observed - encoded.offset
     sums = Sums.of(encoded.latents, encoded.left_out_score, y, env, cells.n_envs)
-    heads = Heads.of(sums, cells.folds, options.env_weights, is_own.T, options.selection.min_cells, has_scores=model.predictor is not None)
+    heads = Heads.of(
+        sums,
+        cells.folds,
+        options.env_weights,
+        is_own.T,
+        options.selection.min_cells,
+        has_scores=model.predictor is not None,
+    )
     # Only true latents can be trusted alone. On real screens the score gains most under shifts that no fold shows.
     if model.recipe == "recovered":
         heads = heads.without_idle_scores()

@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from sc_cirrl._predictor._inputs import Inputs, Standardiser
+from sc_cirrl._predictor._inputs import Inputs
 from sc_cirrl._predictor._novelty import Novelty
+from sc_cirrl._predictor._standardising import Standardiser
 from sc_cirrl._utils._network import Layers, forward
 
 _CELLS_AT_ONCE = 1024
@@ -61,7 +62,9 @@ class Blend:
     half_trust_variance: np.ndarray
 
     def _mix(self, network: np.ndarray, ridge: np.ndarray, novelty: np.ndarray, variance: np.ndarray) -> np.ndarray:
-        doubt = (novelty[:, None].astype(float) / self.half_trust_novelty) ** 4 + (variance / self.half_trust_variance) ** 2
+        doubt = (novelty[:, None].astype(float) / self.half_trust_novelty) ** 4 + (
+            variance / self.half_trust_variance
+        ) ** 2
         return (self.network_share + self.ridge_share) * ridge + self.network_share * (network - ridge) / (1 + doubt)
 
     def __call__(self, opinions: Opinions, fold: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from sc_cirrl._predictor._ridge import Design, Ridges
-from sc_cirrl._utils._linear import weighted_gram
+from sc_cirrl._predictor._standardising import Standardised
+from sc_cirrl._utils._cluster import in_blocks
 
 #: A response shares the Gram matrices of a set of cells if it is measured in this share of them.
 _NEARLY_ALL = 0.8
@@ -23,24 +24,30 @@ def _sharing_cells(is_known: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarra
         left = left[~joins]
 
 
-def _sums_by_model(x: np.ndarray, y: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _sums_by_model(x: Standardised, y: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Each model's weighted sums of x xᵀ and x yᵀ. Cells that the same models see are summed once."""
     is_seen = weights > 0
     kind = 2 ** np.arange(len(weights)) @ is_seen
-    grams, crosses = np.zeros((len(weights), x.shape[1], x.shape[1])), np.zeros((len(weights), x.shape[1], y.shape[1]))
-    for rows in (np.flatnonzero(kind == value) for value in np.unique(kind[kind > 0])):
-        part, weight, models = x[rows], weights[-1, rows], is_seen[:, rows[0]]
-        grams[models] += weighted_gram(part, weight)
-        crosses[models] += part.T @ (y[rows] * weight[:, None])
-    return grams, crosses
+
+    def sums(rows: np.ndarray) -> np.ndarray:
+        root = np.sqrt(weights[-1, rows])[:, None]
+        weighted = x[rows] * root
+        return np.hstack([weighted.T @ weighted, weighted.T @ (y[rows] * root)])
+
+    by_kind = [np.flatnonzero(kind == value) for value in np.unique(kind[kind > 0])]
+    totals = [sum(in_blocks(sums, rows), np.float64(0)) for rows in by_kind]
+    by_model = np.tensordot(is_seen[:, [rows[0] for rows in by_kind]].astype(float), totals, 1)
+    return by_model[..., : -y.shape[1]], by_model[..., -y.shape[1] :]
 
 
-def _fit_models(x: np.ndarray, y: np.ndarray, weights: np.ndarray, is_allowed: np.ndarray) -> Iterator[Ridges]:
+def _fit_models(x: Standardised, y: np.ndarray, weights: np.ndarray, is_allowed: np.ndarray) -> Iterator[Ridges]:
     """Each model's ridges on its allowed genes. The few missing values are filled in from a first fit."""
     is_missing, y = np.isnan(y), np.nan_to_num(y)
     incomplete = np.flatnonzero(is_missing.any(1) & (weights[-1] > 0))
-    x_incomplete, x_sums, y_sums, y_squares = x[incomplete], weights @ x, weights @ y, weights @ y**2
-    for model, (gram, cross) in enumerate(zip(*_sums_by_model(x, y, weights), strict=True)):
+    x_incomplete, y_sums, y_squares = x[incomplete], weights @ y, weights @ y**2
+    grams, with_y_and_1 = _sums_by_model(x, np.column_stack([y, np.ones(len(y), np.float32)]), weights)
+    crosses, x_sums = with_y_and_1[..., :-1], with_y_and_1[..., -1]
+    for model, (gram, cross) in enumerate(zip(grams, crosses, strict=True)):
         genes, weight = np.flatnonzero(is_allowed[model]), weights[model].astype(float)
         total = max(weight.sum(), 1e-9)
         x_mean, y_mean = x_sums[model, genes] / total, y_sums[model] / total
@@ -58,12 +65,12 @@ def _fit_models(x: np.ndarray, y: np.ndarray, weights: np.ndarray, is_allowed: n
         yield ridges
 
 
-def fold_ridges(x: np.ndarray, y: np.ndarray, weights: np.ndarray, is_allowed: np.ndarray) -> Ridges:
+def fold_ridges(x: Standardised, y: np.ndarray, weights: np.ndarray, is_allowed: np.ndarray) -> Ridges:
     """Ridges as (models, genes, responses), for centred responses and cell weights as (models, cells).
 
     A model's weight for a cell is either 0 or that of the last model, which sees every cell.
     """
-    coef, z, dof = np.zeros((3, len(weights), x.shape[1], y.shape[1]), np.float32)
+    coef, z, dof = np.zeros((3, *is_allowed.shape, y.shape[1]), np.float32)
     for responses, cells in _sharing_cells(~np.isnan(y)):
         for model, ridges in enumerate(_fit_models(x, y[:, responses], weights * cells, is_allowed)):
             place = np.ix_(is_allowed[model], responses)

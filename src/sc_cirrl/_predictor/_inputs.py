@@ -5,38 +5,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from sc_cirrl._predictor._ridge import Ridges
-from sc_cirrl._utils._linear import column_scale, principal_axes
+from sc_cirrl._utils._linear import principal_axes
 
 GENES_FOR_ONE_RESPONSE, _MAX_GENES = 48, 96
 _CLEAR_Z = 1.5
 _MAX_SUMMARIES = 16
-
-
-@dataclass(frozen=True)
-class Standardiser:
-    mean: np.ndarray
-    scale: np.ndarray
-
-    @classmethod
-    def of(cls, values: np.ndarray) -> "Standardiser":
-        """To unit variance, ignoring NaN. A column that varies only by rounding is switched off."""
-        mean, spread = np.nanmean(values, 0, dtype=float), np.nanstd(values, 0, dtype=float)
-        return cls(mean, np.where(spread > 1e-9 * np.abs(mean), spread, np.inf))
-
-    @classmethod
-    def of_genes(cls, x: np.ndarray, weights: np.ndarray) -> "Standardiser":
-        """Halfway to unit variance, so that rare genes are not blown up; but no gene is lost to its units."""
-        shares = (weights / weights.sum()).astype(np.float32)
-        from_first = x - x[0]  # exactly zero for a constant gene
-        offset = shares @ from_first
-        variance = np.maximum(shares @ np.square(from_first, out=from_first) - offset**2, 0).astype(float)
-        scale = np.minimum(column_scale(np.sqrt(variance * variance.mean())), 5 * column_scale(variance))
-        return cls(x[0] + offset, scale.astype(np.float32))
-
-    def __call__(self, values: np.ndarray) -> np.ndarray:
-        standardised = values - self.mean
-        standardised /= self.scale
-        return standardised.astype(np.float32, copy=False)
 
 
 @dataclass(frozen=True)

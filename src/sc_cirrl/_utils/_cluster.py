@@ -10,6 +10,7 @@ from functools import cache
 from itertools import islice
 from typing import Any, TypeVar
 
+import numpy as np
 import scipy.linalg  # noqa: F401 - loads scipy's BLAS, so that the controller finds it
 from threadpoolctl import ThreadpoolController
 
@@ -59,6 +60,12 @@ def run_on_threads(function: Callable[..., Result], tasks: Iterable[tuple], thre
                     yield running.popleft().result()
             while running:
                 yield running.popleft().result()
+
+
+def in_blocks(function: Callable[[np.ndarray], Result], rows: np.ndarray, size: int = 4096) -> Iterator[Result]:
+    """Yield `function(some rows)` until `rows` are used up, on every thread allowed."""
+    blocks = [(rows[start : start + size],) for start in range(0, len(rows), size)]
+    return run_on_threads(function, blocks, max(1, min(n_threads(), len(blocks))))
 
 
 def run_tasks(function: Callable[..., Result], tasks: Iterable[tuple], client: Any = None) -> Iterator[Result]:

@@ -50,7 +50,7 @@ class Survey:
         low = positive[positive <= max(np.median(positive), 10)]
         return bool(np.mean((np.abs(low - np.rint(low)) < 0.03) & (low > 0.5)) < 0.7)
 
-    @property
+    @cached_property
     def is_sequencing(self) -> bool:
         """Whether the values come from counts low enough for their sampling to show."""
         return bool(np.mean(self.linear == 0) > 0.1 and self.linear.min() >= 0)
