@@ -21,7 +21,9 @@ def make_examples(
     shown_dof = np.take_along_axis(ridges.dof, inputs.genes[..., None], 1) * inputs.is_shown[..., None]
     dof_per_weight = (ridges.dof.sum(1) - shown_dof.sum(1)) / np.maximum(weights @ ~np.isnan(y), 1e-9)
     n_inputs = inputs.genes.shape[1] + inputs.summary_axes.shape[2] + context.shape[1]
-    examples = Examples(*(np.empty((*weights.shape, size), np.float32) for size in (n_inputs, y.shape[1])), y)
+    examples = Examples(
+        np.empty((*weights.shape, n_inputs), np.float32), np.empty((len(weights), *y.shape), np.float32), y
+    )
 
     def fill(rows: np.ndarray) -> None:
         genes = x[rows]

@@ -76,7 +76,7 @@ def adamw(
         recent.append(losses)
         if step % max(1, n_steps // _HISTORY_ROWS) == 0 or step == n_steps:
             steps.append(step)
-            records.append([(sum(past[name] for past in recent) / len(recent)).tolist() for name in losses])
+            records.append(np.mean([[loss.tolist() for loss in past.values()] for past in recent], axis=0))
             recent.clear()
             if not np.isfinite([*np.ravel(records[-1]), float(flat.sum())]).all():
                 raise ValueError(f"The loss is not finite at step {step}. Lower `learning_rate`.")
