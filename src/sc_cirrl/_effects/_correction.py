@@ -65,6 +65,8 @@ class Corrected:
     difficulty: np.ndarray
     #: The size of the largest effect that the correction was learnt from.
     largest_seen: np.ndarray
+    #: By how much the design's `distance` exceeds that of every perturbation learnt from.
+    beyond_seen: np.ndarray
     #: The model's error in each one, and what all the training perturbations say of such errors.
     error: Mixture
     model_error: ModelError
@@ -79,6 +81,7 @@ class Correction:
     spread: np.ndarray
     error: ModelError
     largest_seen: float
+    farthest_seen: float
 
     @classmethod
     def fit(cls, rows: LeftOut) -> "Correction":
@@ -99,13 +102,22 @@ class Correction:
             misses = (residual - terms @ coef) / (1 - leverage)
             difficulty = design.difficulty + leverage / (1 - leverage) / weights / typical
             error = unknown.learn(misses, difficulty, noise, ones)
-        return cls(coef[:-1], spread[:-1] / np.sqrt(typical), error, np.abs(rows.effect).max(initial=0))
+        return cls(
+            coef[:-1],
+            spread[:-1] / np.sqrt(typical),
+            error,
+            np.abs(rows.effect).max(initial=0),
+            design.distance.max(initial=0),
+        )
 
     def __call__(self, design: Design) -> Corrected:
         terms = np.hstack([design.slopes, design.patterns])
         value, difficulty = design.prior + terms @ self.coef, design.difficulty + ((terms @ self.spread) ** 2).sum(1)
         largest_seen = np.full(len(value), self.largest_seen, float)
-        return Corrected(value, design.amplified, difficulty, largest_seen, self.error.of(difficulty), self.error)
+        beyond_seen = np.maximum(design.distance - self.farthest_seen, 0)
+        return Corrected(
+            value, design.amplified, difficulty, largest_seen, beyond_seen, self.error.of(difficulty), self.error
+        )
 
 
 def correct(left_out: LeftOut, design: Design, fold: np.ndarray, is_hidden: np.ndarray) -> Corrected:
@@ -115,6 +127,7 @@ def correct(left_out: LeftOut, design: Design, fold: np.ndarray, is_hidden: np.n
         rows = fold == number
         part = Correction.fit(left_out.by_target(left_out.is_typical & ~is_hidden[number]))(design[rows])
         whole.value[rows], whole.largest_seen[rows] = part.value, part.largest_seen
+        whole.beyond_seen[rows] = part.beyond_seen
         whole.difficulty[rows] = part.difficulty * part.model_error.typical / whole.model_error.typical
         whole.error.variances[rows], whole.error.chances[rows] = part.error.variances, part.error.chances
     return whole

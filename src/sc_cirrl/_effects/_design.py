@@ -35,6 +35,8 @@ class Design:
     difficulty: np.ndarray
     #: The sampling variance that the correction adds to the mean prediction's.
     amplified: np.ndarray
+    #: How far the programs are shifted, in standard deviations of a cell.
+    distance: np.ndarray
 
     def __getitem__(self, rows: np.ndarray) -> "Design":
         return Design(*(part[rows] for part in vars(self).values()))
@@ -44,7 +46,7 @@ class Design:
         """Without a model of the genes. `mean_square` is that of the training perturbations' `averaged`."""
         (mean, sd), ones = _PREDICTION, np.ones((len(averaged), 1))
         difficulty = _LEAST_DIFFICULTY + averaged**2 / mean_square
-        return cls(mean * averaged, sd * averaged[:, None], ones, difficulty, np.zeros(len(averaged)))
+        return cls(mean * averaged, sd * averaged[:, None], ones, difficulty, *np.zeros((2, len(averaged))))
 
     @classmethod
     def of_shifts(cls, averaged: np.ndarray, shifts: Shifts, genes: GeneModel, response: int) -> "Design":
@@ -66,4 +68,5 @@ class Design:
             patterns=np.column_stack([np.ones(len(averaged)), np.sqrt(weight) * shifts.patterns]),
             difficulty=_LEAST_DIFFICULTY + (beyond_sampling / size + shifts.program_size / program_size) / 2,
             amplified=shifts.sampling * (((1 + shifts.gain) ** 2 - 1) @ (slopes**2 * (basis.programs.signal + 1))),
+            distance=np.sqrt(shifts.program_size),
         )

@@ -13,8 +13,9 @@ from sc_cirrl._effects._shared_miss import Misses, SharedMiss
 
 #: The share of a response's variance by which its level may differ between two experiments that look alike.
 _LEVEL_SHARE = 0.05
-#: The standard deviation of the part of an effect that goes beyond every training effect, as a share of that part.
-_EXTRAPOLATION = 0.5
+#: Standard deviations of what is extrapolated: as a share of an effect's excess over every training effect, and in
+#: those of the response for each unit by which the programs move farther than in training.
+_EXTRAPOLATED_EFFECT, _EXTRAPOLATED_SHIFT = 0.5, 0.3
 
 
 @dataclass(frozen=True)
@@ -23,13 +24,13 @@ class Estimate:
 
     value: np.ndarray
     error: Mixture
-    #: The part of each variance that is in proportion to the effect.
-    proportional: np.ndarray | float = 0.0
+    #: The part of each variance that concerns only the size of a real effect.
+    size_variance: np.ndarray | float = 0.0
 
     @property
     def pvalue(self) -> np.ndarray:
-        """For a true value of 0, with which there is no direct effect and no error in proportion."""
-        return self.error.plus(-self.proportional).reweighted(IS_ORDINARY).pvalue(self.value)
+        """For a true value of 0, with which there is no direct effect and no size to get wrong."""
+        return self.error.plus(-self.size_variance).reweighted(IS_ORDINARY).pvalue(self.value)
 
     def interval(self, level: float) -> tuple[np.ndarray, np.ndarray]:
         margin = self.error.margin(level)
@@ -62,14 +63,17 @@ class Effects:
         return self.predicted.shift + self.corrected.value
 
     @property
-    def _proportional(self) -> np.ndarray:
-        """The variance that an effect has by its size, where the left-out errors cannot show it.
+    def _size_variance(self) -> np.ndarray:
+        """The variance of a real effect's size that the left-out errors cannot show.
 
         A level or noise that all cells share cancels against the controls, but it may shrink or stretch the effects.
         """
         size = np.abs(self._blind_value)
-        extrapolated = _EXTRAPOLATION * np.maximum(size - self.corrected.largest_seen, 0)
-        return np.minimum(self.added / self.response_variance, 1) * size**2 + extrapolated**2
+        return (
+            np.minimum(self.added / self.response_variance, 1) * size**2
+            + (_EXTRAPOLATED_EFFECT * np.maximum(size - self.corrected.largest_seen, 0)) ** 2
+            + (_EXTRAPOLATED_SHIFT * self.corrected.beyond_seen) ** 2 * self.response_variance
+        )
 
     @property
     def _known_variance(self) -> np.ndarray:
@@ -77,7 +81,7 @@ class Effects:
 
         What a group adds beyond the controls, such as its batch's unknown level, counts in full.
         """
-        return self.corrected.amplified + self._proportional + np.maximum(self.added - self.added[0], 0)
+        return self.corrected.amplified + self._size_variance + np.maximum(self.added - self.added[0], 0)
 
     @property
     def _knockdown(self) -> np.ndarray:
@@ -88,7 +92,7 @@ class Effects:
     def blind(self) -> Estimate:
         """From no measured cell."""
         variance = self.predicted.shift_error(self.predicted.n_cells) + self._known_variance + self._knockdown
-        return Estimate(self._blind_value, self.corrected.error.plus(variance), self._proportional)
+        return Estimate(self._blind_value, self.corrected.error.plus(variance), self._size_variance)
 
     @cached_property
     def _shared(self) -> SharedMiss:
@@ -131,7 +135,7 @@ class Effects:
         value = self._blind_value + shared.slope * stretched + mean_trust * miss
         value -= in_both * (self.residual.mean[0] - shared.level)
         variances = np.maximum(variances + self._sampling(in_both)[:, None], variances / 1e3)
-        return Estimate(value, Mixture(variances, chances), ~self.is_measured * self._proportional)
+        return Estimate(value, Mixture(variances, chances), ~self.is_measured * self._size_variance)
 
     def _sampling(self, in_both: np.ndarray) -> np.ndarray:
         """What `informed` owes to the predictions' sampling, and to counting a share of the controls as they are."""
