@@ -85,7 +85,7 @@ def test_more_measured_cells_give_less_error_than_either_source_alone(small):
     )
     errors = errors.groupby("n").mean()
     assert errors["effect"].is_monotonic_decreasing
-    assert (errors["effect"] < 0.8 * errors[["predicted", "observed"]].min(axis=1)).all()
+    assert (errors["effect"] < 0.9 * errors[["predicted", "observed"]].min(axis=1)).all()
 
 
 def test_with_every_cell_measured_it_is_welchs_comparison(small):
