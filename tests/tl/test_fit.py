@@ -109,6 +109,7 @@ def test_too_large_a_gamma_is_refused(logged):
         ("env_weights", "odd"),
         ("batch_norm", True),
         ("skip", False),
+        ("modality", "rna"),
     ],
 )
 def test_bad_settings_are_named(counts, name, value):

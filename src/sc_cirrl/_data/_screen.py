@@ -59,6 +59,8 @@ class Screen:
     @classmethod
     def of(cls, data: Any, modality: str | None = None) -> "Screen":
         if isinstance(data, AnnData):
+            if modality is not None:
+                raise ValueError(f"modality={modality!r} would have no effect: this is an AnnData, not a MuData.")
             return cls(data)
         name = modality or _expression_modality(list(modalities(data)))
         if name not in data.mod:
