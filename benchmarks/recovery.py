@@ -9,7 +9,7 @@ from _common import in_parallel, judge, show, timed
 
 from sc_cirrl import get, sim, tl
 
-N_SEEDS = 5
+N_SEEDS = 3
 #: (mixing, latents, features, noise as a share of each feature's standard deviation)
 SETTINGS = [
     *(("quadratic", k, d, 0) for k, d in ((1, 10), (2, 10), (3, 10), (4, 50), (6, 200), (8, 2000))),

@@ -40,7 +40,7 @@ class Drig:
         growth, vectors = np.linalg.eigh(white.T @ (self.pooled - self.control)[:-1, :-1] @ white)
         return white @ vectors, growth
 
-    @property
+    @cached_property
     def max_gamma(self) -> float:
         """The largest stable γ, rounded down to three digits."""
         least = self._basis[1].min(initial=0)
@@ -59,8 +59,8 @@ class Drig:
         curvature = 1 + (gamma - 1) * growth
         if gamma > 1 and curvature.min(initial=1) <= 0:
             return np.full(len(basis), np.nan)
-        slope = basis.T @ (self.moment(gamma)[:-1, -1] + self._penalty[:, self.anchor])
-        return basis @ np.divide(slope, curvature, out=np.zeros_like(slope), where=curvature > 1e-9)
+        cross = (1 - gamma) * self.control[:-1, -1] + gamma * self.pooled[:-1, -1] + self._penalty[:, self.anchor]
+        return basis @ (cross @ basis / np.where(curvature > 1e-9, curvature, np.inf))
 
     @property
     def has_worst_case(self) -> bool:

@@ -63,7 +63,7 @@ def _represent(cells: Cells, options: Options, rng: np.random.Generator) -> Repr
 
 
 def _loadings(stages: Stages, cells: Cells) -> Loadings:
-    n_wanted = max(_CELLS_FOR_LOADINGS, 10 * cells.x.shape[1])
+    n_wanted = max(_CELLS_FOR_LOADINGS, 5 * cells.x.shape[1])
     some = cells[np.arange(0, len(cells.env), max(1, len(cells.env) // n_wanted))]
     latents, score, _ = stages(some.x, some.depth, np.full(len(some.env), -1))
     slopes, gene_sd = linear_approximation(some.x, np.hstack([latents, score]))

@@ -5,13 +5,11 @@ The gradients are written out in numpy: for networks this small, that takes half
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import pairwise
 
 import numpy as np
 
-from sc_cirrl._utils._cluster import n_threads, run_on_threads
 from sc_cirrl._utils._descent import Descent, adamw, default_steps, flatten, unflatten
-from sc_cirrl._utils._network import Layers, new_layers, select
+from sc_cirrl._utils._network import Layers, new_layers
 from sc_cirrl._utils._settings import Training
 
 _LEARNING_RATE, _WEIGHT_DECAY = 0.02, 0.1
@@ -21,8 +19,8 @@ INPUT_PENALTY = 0.2
 MAX_SWAP_RATE, _SWAPS_PER_CELL = 0.15, 3
 _SWAP_PATTERNS = 2048
 _FEW_INPUTS = 40
-#: With fewer weights than this, handing a step to threads costs more than it saves.
-_WEIGHTS_FOR_THREADS = 100_000
+#: With this many responses a step is slow, and teaches the shared layers so much that fewer do.
+_MANY_RESPONSES, _STEPS_FOR_MANY = 100, 1100
 
 
 @dataclass(frozen=True)
@@ -35,11 +33,7 @@ class Examples:
     #: The responses, NaN where unmeasured, then any side targets. Until cells are drawn, the models share it.
     y: np.ndarray
 
-    def __getitem__(self, models: slice) -> "Examples":
-        return Examples(self.inputs[models], self.from_others[models], self.y[models])
 
-
-@np.errstate(all="ignore")  # a loss that is not finite is refused by name
 def backpropagate(layers: Layers, batch: Examples, penalty: float, gradients: Layers) -> np.ndarray:
     """Fill in `gradients`, and return each model's MSE in the responses. The loss sums the MSEs of all outputs."""
     n_layers, (_, n_cells, n_responses) = sum(name.startswith("weight") for name in layers), batch.from_others.shape
@@ -114,20 +108,16 @@ def train_networks(
     layers, gradients = unflatten(flat, start), unflatten(flat_gradient, start)
     batches = _batches(examples, weights.astype(float), shown_coef.shape[1], training.batch_size, rng)
     penalty = INPUT_PENALTY * (n_responses / n_cells) ** 0.5
-    n_shares = n_threads() if flat.size > _WEIGHTS_FOR_THREADS else 1
-    shares = [slice(*ends) for ends in pairwise(np.linspace(0, len(weights), n_shares + 1).astype(int))]
+    n_steps = default_steps(n_cells) if n_responses < _MANY_RESPONSES else min(default_steps(n_cells), _STEPS_FOR_MANY)
 
     def gradient_and_losses() -> tuple[np.ndarray, dict[str, np.ndarray]]:
-        batch = next(batches)
-        tasks = [(select(layers, models), batch[models], penalty, select(gradients, models)) for models in shares]
-        errors = run_on_threads(backpropagate, tasks, len(tasks)) if len(tasks) > 1 else [backpropagate(*tasks[0])]
-        return flat_gradient, {"response": np.concatenate(list(errors))}
+        return flat_gradient, {"response": backpropagate(layers, next(batches), penalty, gradients)}
 
-    with np.errstate(all="ignore"):
+    with np.errstate(all="ignore"):  # a loss that is not finite is refused by name
         steps, losses = adamw(
             flat,
             gradient_and_losses,
-            n_steps=training.n_steps or default_steps(n_cells),
+            n_steps=training.n_steps or n_steps,
             learning_rate=training.learning_rate or _LEARNING_RATE,
             weight_decay=_WEIGHT_DECAY,
             training=training,
