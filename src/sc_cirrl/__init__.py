@@ -1,4 +1,4 @@
-"""Predict a cell's response under perturbations that the model has never seen."""
+"""Map a perturbation screen, and predict responses and effects under perturbations never seen."""
 
 from importlib.metadata import version
 

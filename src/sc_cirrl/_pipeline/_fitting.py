@@ -107,6 +107,7 @@ def _add_last_stages(
 # One BLAS thread gives the same model on any number of cores, and loses little on matrices this small.
 @one_blas_thread()
 def fit_prepared(problem: Problem, data: Prepared, options: Options) -> Result:
+    """Train stages 1 and 2 on the sample, pass every cell through them, and fit stages 3 and 4 to what comes out."""
     latent_rng, predictor_rng, head_rng = np.random.default_rng(options.rng).spawn(3)
     is_own, n_responses = own_environments(problem, data, options), len(problem.responses)
     cells = without_own(data.sample, is_own)

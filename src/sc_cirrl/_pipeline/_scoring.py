@@ -83,6 +83,25 @@ def _errors(predicted: np.ndarray, observed: np.ndarray, levelled: np.ndarray, c
     )
 
 
+def _error_tables(
+    problem: Problem, result: Result, rows: np.ndarray, predictions: list[tuple[Entrant, np.ndarray]]
+) -> Iterator[pd.DataFrame]:
+    labels, observed = problem.labels, result.observed[rows]
+    levelled, targets = observed - result.offset[rows], np.array(["+".join(sorted(own)) for own in labels.targets])
+    for (r, method, gamma), predicted in predictions:
+        if gamma is not None and not np.isfinite(predicted).all():
+            continue  # an unstable γ has no row, unlike a method that fails
+        errors = _errors(predicted, observed[:, r], levelled[:, r], labels.codes[rows])
+        yield errors.assign(
+            response=problem.responses[r],
+            perturbation=labels.names[errors.index],
+            target=targets[errors.index],
+            method=method,
+            gamma=np.nan if gamma is None else gamma,
+            is_own=problem.targets_response[errors.index, r],
+        )
+
+
 def _with_our_effects(table: pd.DataFrame, result: Result) -> pd.DataFrame:
     """Give our model the effects that `tl.effects` predicts, in place of its averaged predictions."""
     ours = blind_effects(result).unstack().reindex(pd.MultiIndex.from_frame(table[["response", "perturbation"]]))
@@ -112,16 +131,5 @@ def score_split(contest: Contest, is_held: np.ndarray, is_scored: np.ndarray) ->
         true_latents = prepare_for(contest.oracle, is_held, contest.options)
         predictions += _baseline_predictions({ORACLE: contest.baselines[ORACLE]}, contest, true_latents, rows)
 
-    observed, levelled = result.observed[rows], result.observed[rows] - result.offset[rows]
-    targets = np.array(["+".join(sorted(own)) for own in labels.targets], dtype=object)
-    parts = [
-        errors.assign(
-            response=problem.responses[r], perturbation=labels.names[errors.index], target=targets[errors.index]
-        ).assign(
-            method=method, gamma=np.nan if gamma is None else gamma, is_own=problem.targets_response[errors.index, r]
-        )
-        for (r, method, gamma), predicted in predictions
-        if gamma is None or np.isfinite(predicted).all()  # a method that fails is shown; an unstable γ is not
-        for errors in [_errors(predicted, observed[:, r], levelled[:, r], labels.codes[rows])]
-    ]
-    return result, _with_noise_floor(_with_our_effects(pd.concat(parts, ignore_index=True), result))
+    table = pd.concat(_error_tables(problem, result, rows, predictions), ignore_index=True)
+    return result, _with_noise_floor(_with_our_effects(table, result))

@@ -50,6 +50,11 @@ def find_all(data: Any, keys: str | Sequence[str] | None) -> list[tuple[AnnData,
     return [find(data, key) for key in as_list(keys) or model_keys(data)] or [find(data, None)]
 
 
+def _has_slot(model: Model, suffix: str) -> bool:
+    """A model without responses has none of these slots, and one without stage 2 has no scores."""
+    return model.predictor is not None if suffix.endswith("score") else bool(model.responses)
+
+
 def read_model(data: Any, key: str | None) -> Model:
     adata, key = find(data, key)
     return from_entry(adata.uns[key], key)
@@ -63,8 +68,7 @@ def read_result(data: Any, key: str | None) -> Result:
     def read(suffix: str) -> Any:
         if suffix in _IN_OBS and shape[1] == 1:
             return column(adata.obs, f"{key}_{suffix}").to_numpy(float)[:, None]
-        is_empty = not shape[1] or (suffix.endswith("score") and model.predictor is None)
-        return np.zeros(shape, np.float32) if is_empty else np.asarray(adata.obsm[f"{key}_{suffix}"])
+        return np.asarray(adata.obsm[f"{key}_{suffix}"]) if _has_slot(model, suffix) else np.zeros(shape, np.float32)
 
     try:
         arrays = {field: read(suffix) for suffix, field in _SLOTS.items() if field != "added" or model.added_risk.any()}
@@ -101,7 +105,7 @@ def _write_cells(adata: AnnData, key: str, result: Result) -> None:
             continue
         if suffix in _IN_OBS and name in adata.obs:
             del adata.obs[name]
-        if n_responses and values is not None and not (suffix.endswith("score") and result.model.predictor is None):
+        if values is not None and _has_slot(result.model, suffix):
             adata.obsm[name] = values
     adata.obs[f"{key}_env"] = categorical(result.env)
 

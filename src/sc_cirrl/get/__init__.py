@@ -6,8 +6,9 @@ from sc_cirrl.get._gene_effects import gene_effects
 from sc_cirrl.get._model import model
 from sc_cirrl.get._perturbations import perturbations
 from sc_cirrl.get._responses import predictions, responses, settings
-from sc_cirrl.get._summary import summary, verdict
+from sc_cirrl.get._summary import summary
 from sc_cirrl.get._uncertainty import intervals, risk_bound, shifts
+from sc_cirrl.get._verdict import verdict
 
 __all__ = [
     "errors",

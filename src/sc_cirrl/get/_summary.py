@@ -2,26 +2,22 @@ import numpy as np
 import pandas as pd
 from scipy.special import stdtrit
 
-from sc_cirrl._baselines import MEANS
 from sc_cirrl._head import NEGLIGIBLE_GAIN, check_level
-from sc_cirrl._pipeline._scoring import NOISE_FLOOR, OURS, OURS_POOLED
+from sc_cirrl._pipeline._scoring import NOISE_FLOOR, OURS
 from sc_cirrl._utils._messages import listing
 
 #: Within this share of our error, a method that is not clearly different counts as being as good.
-_CLOSE = 0.05
-_WORSE = "worse than cirrl"
-_NOT_BEATEN = ("better than cirrl", "not clearly better", "as good as cirrl")
-_MAX_LINES = 5
+CLOSE = 0.05
 
 
-def _check_table(table: pd.DataFrame) -> None:
+def check_comparison(table: pd.DataFrame) -> None:
     if not isinstance(table, pd.DataFrame) or not {"response", "perturbation", "method", "gamma", "mse"} <= set(table):
         raise TypeError("Expected the table that `tl.cross_validate` or `tl.compare` returns.")
 
 
 def one_response(table: pd.DataFrame, response: str | None) -> pd.DataFrame:
     """The rows of a comparison that belong to `response`, which may be left out if there is only one."""
-    _check_table(table)
+    check_comparison(table)
     names = table["response"].unique()
     if response not in names and (response is not None or len(names) > 1):
         raise KeyError(f"Choose one with `response=`: {listing(names)}.")
@@ -44,10 +40,10 @@ def _against_ours(errors: pd.DataFrame, level: float) -> pd.DataFrame:
     verdicts = {
         "": difference.index.isin([OURS, NOISE_FLOOR]),
         "failed": difference.isna(),
-        _WORSE: is_clear & (difference > 0),
+        "worse than cirrl": is_clear & (difference > 0),
         "better than cirrl": is_clear,
-        "not clearly worse": difference > _CLOSE * ours,
-        "not clearly better": difference < -_CLOSE * ours,
+        "not clearly worse": difference > CLOSE * ours,
+        "not clearly better": difference < -CLOSE * ours,
     }
     columns = {"difference": difference, "difference_low": difference - margin, "difference_high": difference + margin}
     return pd.DataFrame(columns).assign(verdict=np.select(list(verdicts.values()), list(verdicts), "as good as cirrl"))
@@ -101,86 +97,8 @@ def summary(table: pd.DataFrame, *, response: str | None = None, level: float = 
     'worse than cirrl'
     """
     check_level(level)
-    _check_table(table)
+    check_comparison(table)
     if response is not None or table["response"].nunique() == 1:
         return _summary(one_response(table, response), level)
     parts = {name: _summary(rows, level) for name, rows in table.groupby("response", sort=False)}
     return pd.concat(parts, names=["response"])
-
-
-def _findings(verdicts: pd.Series, errors: pd.Series) -> str:
-    """Name the baselines that are not clearly worse, with their error over ours where it differs."""
-    verdicts = verdicts.drop([OURS, OURS_POOLED, NOISE_FLOOR], errors="ignore")
-    ratios = errors / errors[OURS]
-    names = {
-        name: f"{name} ({ratio:.2g} times the error)" if abs(ratio - 1) > _CLOSE else name
-        for name, ratio in ratios.items()
-    }
-    findings = [
-        f"{verdict.capitalize()}: {', '.join(str(names[name]) for name in verdicts.index[verdicts == verdict])}."
-        for verdict in (*_NOT_BEATEN, "not clearly worse", "failed")
-        if (verdicts == verdict).any()
-    ]
-    return " ".join(findings or ["It beats every baseline."] * (len(verdicts) > 0))
-
-
-def _beats_mean(result: pd.DataFrame) -> bool:
-    return not result["verdict"][result.index.isin(MEANS)].isin(_NOT_BEATEN).any()
-
-
-def _line(response: str, rows: pd.DataFrame) -> str:
-    result, n_targets = summary(rows), len(errors_by_method(rows))
-    parts = [
-        f"{response}: cirrl's mean MSE is {result.loc[OURS, 'mean_mse']:.4g} over {n_targets:,} unseen perturbations.",
-        "" if _beats_mean(result) else "The mean is not beaten: predicting a constant does as well.",
-        _findings(result["verdict"], result["mean_mse"]),
-    ]
-    if "effect_mse" in result:
-        parts += [f"On their effects its squared error is {result.loc[OURS, 'effect_mse']:.3g}."]
-        parts += [_findings(result["effect_verdict"], result["effect_mse"])]
-    return " ".join(filter(None, parts))
-
-
-def _line_for_many(table: pd.DataFrame) -> str:
-    results = summary(table)
-    failed = [name for name, rows in results.groupby("response", sort=False) if not _beats_mean(rows.loc[name])]
-    parts = [f"{table['response'].nunique():,} responses."] + [
-        f"The mean is not beaten for {listing(failed, 5)}."
-    ] * bool(failed)
-    for column, subject in (("mean_mse", "cells"), ("effect_mse", "effects")):
-        errors = results[column].unstack().drop(columns=[OURS_POOLED, NOISE_FLOOR], errors="ignore")
-        ratios = errors.drop(columns=OURS).rdiv(errors[OURS], axis=0)
-        if (medians := ratios.median().dropna()).size:
-            best = medians.idxmax()
-            parts.append(
-                f"On {subject}, cirrl's median error is {medians[best]:.2f} times that of the best baseline, {best}, "
-                f"and is lower for {(ratios[best] < 1).sum():,} responses."
-            )
-    return " ".join(parts)
-
-
-def verdict(table: pd.DataFrame) -> str:
-    """Say in plain words whether a baseline is as good as the model.
-
-    Parameters
-    ----------
-    table
-        From :func:`sc_cirrl.tl.cross_validate` or :func:`sc_cirrl.tl.compare`.
-
-    Returns
-    -------
-    A line for each response, on cells and on effects. Beyond five responses, one line for them all.
-
-    Examples
-    --------
-    >>> import numpy as np, sc_cirrl
-    >>> adata = sc_cirrl.sim.screen(n_cells=1500, n_genes=60, n_perturbations=8)
-    >>> adata.obs["noise"] = np.random.default_rng(0).normal(size=adata.n_obs)
-    >>> table = sc_cirrl.tl.cross_validate(adata, env_key="target", response="noise", n_folds=2)
-    >>> "The mean is not beaten" in sc_cirrl.get.verdict(table)
-    True
-    """
-    _check_table(table)
-    if table["response"].nunique() > _MAX_LINES:
-        return _line_for_many(table)
-    return "\n".join(_line(str(response), rows) for response, rows in table.groupby("response", sort=False))
