@@ -15,12 +15,13 @@ def _row(head: Head, added_risk: float, level: float) -> dict[str, float | bool]
     ours, of_mean = head.target_mse, head.target_mse_of_mean
     mse, mse_of_mean = (errors.mean() if len(errors) else np.nan for errors in (ours, of_mean))
     gain, (worst_case, holds) = 1 - mse / mse_of_mean, head.worst_case()
-    shares = np.array([of_mean, ours]) / (of_mean + ours)  # so that one strong perturbation does not hide the rest
+    # Each error as a share of the two, so that one strong perturbation does not hide the rest.
+    is_clear = gain > 0 and clearly_best(np.array([of_mean, ours]) / (of_mean + ours)) == 1
     return {
         "left_out_mse": mse,
         "mse_of_mean": mse_of_mean,
         "gain": gain,
-        "beats_mean": bool(gain > _EVIDENT_GAIN or (gain > 0 and clearly_best(shares) == 1)),
+        "beats_mean": bool(gain > _EVIDENT_GAIN or is_clear),
         "n_targets": len(ours),
         "gamma": head.gamma,
         "risk_bound": conformal_bound(ours, level) + added_risk,

@@ -62,7 +62,8 @@ class Blend:
     half_trust_variance: np.ndarray
 
     def _mix(self, network: np.ndarray, ridge: np.ndarray, novelty: np.ndarray, variance: np.ndarray) -> np.ndarray:
-        doubt = (novelty[:, None].astype(float) / self.half_trust_novelty) ** 4 + (
+        # A steep power costs the cells that are merely unusual nothing, and leaves the far ones to the ridge alone.
+        doubt = (np.minimum(novelty[:, None] / self.half_trust_novelty, 1e3)) ** 8 + (
             variance / self.half_trust_variance
         ) ** 2
         return (self.network_share + self.ridge_share) * ridge + self.network_share * (network - ridge) / (1 + doubt)

@@ -8,7 +8,7 @@ from sc_cirrl._utils._groups import balanced_sample, group_means
 
 #: The networks have half the say at this many times the typical squared distance from the training cells, or when
 #: their predictions vary by this many times the ridge's squared error.
-_HALF_TRUST_NOVELTY, _HALF_TRUST_VARIANCE = 24.0, 2.0
+_HALF_TRUST_NOVELTY, _HALF_TRUST_VARIANCE = 15.0, 2.0
 _FEW_CELLS = 2500
 _CELLS_FOR_BLEND = 4000
 
