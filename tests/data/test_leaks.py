@@ -64,6 +64,7 @@ def test_a_wide_matrix_is_renormalised_too():
     assert transform.target_sum == pytest.approx(np.median(1e4 - np.expm1(adata.X[:, 10])), rel=1e-4)
 
 
+@pytest.mark.filterwarnings("ignore:'@' is faster on contiguous")  # numba, compiling scanpy's `regress_out`
 @pytest.mark.parametrize(
     "steps", ["log centre", "log centre scale", "pearson", "median asinh", "median log regress", "downsample"]
 )

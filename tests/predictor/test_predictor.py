@@ -112,6 +112,17 @@ def test_stage_2_is_kept_only_for_a_response_that_the_latents_do_not_explain(cur
     assert ((adata.obs["cirrl_pred"] - y)[1600:] ** 2).mean() < 2 * 0.2**2
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_a_state_that_one_perturbation_alone_reaches_is_predicted_by_the_models_that_saw_it(seed):
+    rng, env = np.random.default_rng(seed), np.arange(1800) % 6
+    z = 0.4 * rng.normal(size=(1800, 2)) + np.array([[0, 0], [1, 0], [-1, 1], [0, -1], [0, 6], [0, -6]])[env]
+    y = z[:, 0] + 0.3 * z[:, 1] ** 2 + 0.2 * rng.normal(size=1800)
+    x = z @ rng.normal(size=(2, 20)) + 0.02 * rng.normal(size=(1800, 20))
+    adata = ad.AnnData(x, obs=pd.DataFrame({"env": env, "y": y}).rename(index=str))
+    tl.fit(adata, env_key="env", response="y", control=0, mask_obs=np.arange(1800) < 900)
+    assert ((adata.obs["cirrl_pred"] - y)[900:] ** 2).mean() < 0.01 * y.var()
+
+
 @pytest.mark.parametrize("seed", [0, 100])
 def test_a_chance_gain_in_four_environments_does_not_keep_stage_2(seed):
     tl.fit(adata := sim.scm(rng=seed, n_test_cells=10), env_key="env", response="y", holdout="test")

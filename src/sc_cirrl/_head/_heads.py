@@ -16,8 +16,10 @@ NEGLIGIBLE_GAIN = 0.005
 _GAIN_OVER_SCORE = 0.05
 #: How firmly the cautious head is held to the score, which is already a prediction.
 _SHRINKAGE = 100.0
-#: See `_gains`: a ratio of errors, and a number of standard errors.
-_FAR_BETTER, _CHANCE_Z = 2 / 3, 3
+#: See `_gains`: a ratio of errors, a share of the error, and a number of standard errors.
+_FAR_BETTER, _LARGE_GAIN, _CHANCE_Z = 2 / 3, 0.05, 3
+#: The most error that one line for all environments may leave, over that of a line for each.
+_ONE_LINE_IF_SUSPECT, _ONE_LINE_OTHERWISE = 2, 5
 
 
 def clearly_best(errors: np.ndarray, least_gain: float = NEGLIGIBLE_GAIN) -> int:
@@ -118,17 +120,24 @@ class Heads:
         return replace(self, gamma=gammas, is_cautious=is_cautious)
 
 
-def _gains(with_score: Head, without: Head) -> bool:
-    """Whether the score is far better in left-out perturbations, or adds to the latents among each one's cells.
+def _unexplained(sums: np.ndarray) -> np.ndarray:
+    """The sums of products of (score, response) that are left after regressing both on the latents."""
+    slopes = np.linalg.pinv(sums[..., :-2, :-2], hermitian=True) @ sums[..., :-2, -2:]
+    return sums[..., -2:, -2:] - sums[..., -2:, :-2] @ slopes
 
-    A few perturbations' errors differ by a quarter by chance alone. The second test is sharper: under the paper's
-    model the response is linear in the latents within every environment, with slopes of its own.
+
+def _gains(with_score: Head, without: Head) -> bool:
+    """Whether the score is far better in left-out perturbations, or the response is not linear in the latents.
+
+    A few perturbations' errors differ by a quarter by chance alone. Under the paper's model the response is linear
+    within every environment, with slopes of its own. So the score adds nothing there, and one line for all
+    environments fits fairly well. Slightly inexact latents let the score add a little, which alone is no curve.
     """
-    is_far_better = np.log(with_score.target_mse / without.target_mse).sum() < np.log(_FAR_BETTER) * len(
-        without.target_mse
-    )
+    log_ratios = np.log(with_score.target_mse / without.target_mse)
+    is_far_better = log_ratios.sum() < np.log(_FAR_BETTER) * len(log_ratios)
     sums = with_score.sums[with_score.sizes > 2 * with_score.sums.shape[1]]
-    left = sums[:, -2:, -2:] - sums[:, -2:, :-2] @ np.linalg.pinv(sums[:, :-2, :-2], hermitian=True) @ sums[:, :-2, -2:]
-    (of_score, shared), (_, of_response) = left.sum(0)
+    (of_score, shared), (_, of_response) = _unexplained(sums).sum(0)
     by_chance = _CHANCE_Z**2 / max(sums[:, 0, 0].sum(), 1)
-    return is_far_better or shared**2 > (NEGLIGIBLE_GAIN + by_chance) * of_score * of_response
+    adds_at_all, adds_much = (shared**2 > (by_chance + gain) * of_score * of_response for gain in (0, _LARGE_GAIN))
+    tolerated = _ONE_LINE_IF_SUSPECT if adds_at_all else _ONE_LINE_OTHERWISE
+    return is_far_better or adds_much or _unexplained(sums.sum(0))[1, 1] > tolerated * of_response

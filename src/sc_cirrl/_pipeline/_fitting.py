@@ -118,7 +118,10 @@ def fit_prepared(problem: Problem, data: Prepared, options: Options) -> Result:
     stages, predictor_history = Stages(data.schema.latent_genes, found.encoder, None, n_responses), None
     if n_responses and options.objective != "paper":
         latents = replace(stages, n_responses=0)(cells.x, cells.depth, cells.fold)[0]
-        predictor, predictor_history = fit_predictor(cells, latents, data.is_allowed, options.training, predictor_rng)
+        # Where the latents explain every gene, no perturbation hit one directly, and swapping them would only bias.
+        predictor, predictor_history = fit_predictor(
+            cells, latents, data.is_allowed, options.training, predictor_rng, swaps_genes=found.recipe != "recovered"
+        )
         stages = replace(stages, predictor=predictor)
     encoded = encode(data.stream, stages, data.schema, problem.labels, data.split.fold)
 

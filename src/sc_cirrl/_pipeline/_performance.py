@@ -38,8 +38,10 @@ def performance(model: Model, level: float = 0.9) -> pd.DataFrame:
 def _log_one(model: Model, row: pd.Series) -> None:
     how = "as given"
     if model.params["gamma"] == "auto":
-        how = "chosen on left-out perturbations" if row["n_targets"] >= 3 else "as choosing it takes 3 perturbations"
-        if model.heads.is_cautious[0] and model.heads.uses_score[0]:
+        how = "chosen on left-out perturbations"
+        if row["n_targets"] < 3:
+            how = "as choosing it takes 3 perturbations"
+        elif model.heads.is_cautious[0] and model.heads.uses_score[0]:
             how = "held to stage 2's score, as no free head is clearly better"
     limit = model.heads.explicit(0, 1).problem.max_gamma
     logger.info(f"γ = {row['gamma']:g}, {how}{f'; stable up to {limit:g}' if np.isfinite(limit) else ''}.")

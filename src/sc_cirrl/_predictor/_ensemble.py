@@ -63,14 +63,23 @@ class Blend:
 
     def _mix(self, network: np.ndarray, ridge: np.ndarray, novelty: np.ndarray, variance: np.ndarray) -> np.ndarray:
         # A steep power costs the cells that are merely unusual nothing, and leaves the far ones to the ridge alone.
-        doubt = (np.minimum(novelty[:, None] / self.half_trust_novelty, 1e3)) ** 8 + (
-            variance / self.half_trust_variance
-        ) ** 2
+        doubt = np.minimum(novelty[:, None] / self.half_trust_novelty, 1e3) ** 8
+        doubt += (variance / self.half_trust_variance) ** 2
         return (self.network_share + self.ridge_share) * ridge + self.network_share * (network - ridge) / (1 + doubt)
+
+    @staticmethod
+    def _say(novelty: np.ndarray) -> np.ndarray:
+        """Each model's weight in each cell: equal, unless its fold held the only training cells that lie near."""
+        farther = (1 + novelty) / (1 + novelty[-1])
+        say = np.exp((1 - farther) / 2)
+        return say / say.sum(0)
 
     def __call__(self, opinions: Opinions, fold: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         network, ridge = opinions.network - self.network_level, opinions.ridge - self.ridge_level
-        together = self._mix(network.mean(0), ridge.mean(0), opinions.novelty[-1], network.var(0))
+        say = self._say(opinions.novelty)[..., None]
+        mean = (say * network).sum(0)
+        variance = (say * (network - mean) ** 2).sum(0)
+        together = self._mix(mean, (say * ridge).sum(0), opinions.novelty[-1], variance)
         if (fold < 0).all():
             return together, together
         own = (fold, np.arange(len(fold)))

@@ -20,7 +20,13 @@ N_LATENT_INPUTS = 8
 
 
 def fit_predictor(
-    cells: Cells, latents: np.ndarray, is_allowed: np.ndarray, training: Training, rng: np.random.Generator
+    cells: Cells,
+    latents: np.ndarray,
+    is_allowed: np.ndarray,
+    training: Training,
+    rng: np.random.Generator,
+    *,
+    swaps_genes: bool,
 ) -> tuple[Predictor, pd.DataFrame]:
     """Train on the cells that have a response, each model on its `is_allowed` genes. Also return the history."""
     if not (has_response := ~np.isnan(cells.y).all(1)).all():
@@ -38,7 +44,7 @@ def fit_predictor(
     inputs = Inputs.of(ridges)
     examples = make_examples(x, contexts(context), y, weights, ridges, inputs)
     examples = replace(examples, y=np.hstack([y, side_targets(Standardiser.of(latents)(latents), y, cells.env)]))
-    descent = train_networks(examples, weights, inputs.shown_coef, training, rng)
+    descent = train_networks(examples, weights, inputs.shown_coef, training, rng, swaps_genes=swaps_genes)
     low, high = examples.inputs.min(1, keepdims=True), examples.inputs.max(1, keepdims=True)
     novelty = Novelty.fit(examples.inputs[-1], weights[-1], cells.fold, cells.folds.n_folds, rng)
     models = Models(genes, contexts, inputs, descent.weights, low, high, novelty)

@@ -68,7 +68,7 @@ def _batches(
 ) -> Iterator[Examples]:
     """Cells drawn by each model's weights, with some of their first `n_genes` inputs swapped."""
     n_models, n_cells, n_inputs = examples.inputs.shape
-    swap_rate = (np.arange(n_inputs) < n_genes) * min(MAX_SWAP_RATE, _SWAPS_PER_CELL / n_genes)
+    swap_rate = (np.arange(n_inputs) < n_genes) * min(MAX_SWAP_RATE, _SWAPS_PER_CELL / max(n_genes, 1))
     swaps = (rng.random((n_models, _SWAP_PATTERNS + size, n_inputs), np.float32) < swap_rate).astype(np.float32)
     inputs, from_others = (part.reshape(n_models * n_cells, -1) for part in (examples.inputs, examples.from_others))
     n_draws = size * max(64, n_cells // size)
@@ -99,14 +99,22 @@ def _start(examples: Examples, shown_coef: np.ndarray, training: Training, rng: 
 
 
 def train_networks(
-    examples: Examples, weights: np.ndarray, shown_coef: np.ndarray, training: Training, rng: np.random.Generator
+    examples: Examples,
+    weights: np.ndarray,
+    shown_coef: np.ndarray,
+    training: Training,
+    rng: np.random.Generator,
+    *,
+    swaps_genes: bool,
 ) -> Descent:
     """Train one network for each row of cell `weights`. The side targets only shape the training."""
     _, n_cells, n_responses = examples.from_others.shape
     start = _start(examples, shown_coef, training, rng)
     flat, flat_gradient = flatten(start), flatten(start)
     layers, gradients = unflatten(flat, start), unflatten(flat_gradient, start)
-    batches = _batches(examples, weights.astype(float), shown_coef.shape[1], training.batch_size, rng)
+    batches = _batches(
+        examples, weights.astype(float), shown_coef.shape[1] if swaps_genes else 0, training.batch_size, rng
+    )
     penalty = INPUT_PENALTY * (n_responses / n_cells) ** 0.5
     n_steps = default_steps(n_cells) if n_responses < _MANY_RESPONSES else min(default_steps(n_cells), _STEPS_FOR_MANY)
 

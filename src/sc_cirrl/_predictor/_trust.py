@@ -13,7 +13,7 @@ _FEW_CELLS = 2500
 _CELLS_FOR_BLEND = 4000
 
 
-def _weigh(left_out: np.ndarray, env: np.ndarray, n_cells: int) -> tuple[float, float, float]:
+def _weigh(left_out: np.ndarray, env: np.ndarray, novelty: np.ndarray, n_cells: int) -> tuple[float, float, float]:
     """The networks' and the ridge's shares, and the ridge's error, from columns of (network, ridge, response).
 
     On few cells the networks overfit, and their left-out fit within environments decides. On many it misleads,
@@ -22,9 +22,14 @@ def _weigh(left_out: np.ndarray, env: np.ndarray, n_cells: int) -> tuple[float, 
     if len(env) < 2:
         return 0.0, 1.0, 1.0
     within = left_out - group_means(left_out, env, env.max() + 1)[env]
-    fitted = nnls(within[:, :2], within[:, 2])[0]
+    near = within / np.maximum(novelty, 2)[:, None]  # a far cell says little of how a network does in near ones
+    fitted = nnls(near[:, :2], near[:, 2])[0]
+    if (total := fitted.sum()) > 0:
+        # Shares that sum to under 1 shrink noise. It matters the less, the more the environments' means differ.
+        within_share = np.var(within[:, :2] @ fitted) / np.var(left_out[:, :2] @ fitted)
+        fitted *= (1 - max(1 - total, 0) * within_share) / total
     trust = 1 / (1 + (n_cells / _FEW_CELLS) ** 2)
-    network, ridge = trust * fitted / max(1, fitted.sum()) + (1 - trust) * np.array([1, 0])
+    network, ridge = trust * fitted + (1 - trust) * np.array([1, 0])
     return network, ridge, max(np.var(within[:, 2] - within[:, 1]), 1e-6)
 
 
@@ -33,7 +38,8 @@ def fit_blend(opinions: Opinions, y: np.ndarray, env: np.ndarray, fold: np.ndarr
     own = (fold, np.arange(len(y)))
     left_out = np.stack([opinions.network[own], opinions.ridge[own], y], axis=2)
     is_scored = ~np.isnan(y) & (fold >= 0)[:, None]
-    weighed = [_weigh(left_out[rows, r], env[rows], n_cells[r]) for r, rows in enumerate(is_scored.T)]
+    novelty = opinions.novelty[own]
+    weighed = [_weigh(left_out[rows, r], env[rows], novelty[rows], n_cells[r]) for r, rows in enumerate(is_scored.T)]
     network_share, ridge_share, ridge_error = np.array(weighed, np.float32).T
     network_level, ridge_level = (
         part[:, env == 0].mean(1, keepdims=True) for part in (opinions.network, opinions.ridge)
