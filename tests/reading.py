@@ -62,6 +62,7 @@ _STEPS = {
     "downsample": lambda adata: sc.pp.downsample_counts(adata, counts_per_cell=int(np.median(adata.X.sum(axis=1)))),
     "regress": _regress_out,
     "centre": _elementwise(lambda x: x - x.mean(axis=1, keepdims=True)),
+    "unit_length": _elementwise(lambda x: x / np.linalg.norm(x, axis=1, keepdims=True)),
     "round": _elementwise(lambda x: x.round(2)),
     "asinh": _elementwise(np.arcsinh),
 }

@@ -72,6 +72,10 @@ def test_a_leak_that_cannot_be_closed_is_refused(independent, steps):
     assert_refused(processed(independent, steps), "give.* away.*counts", prepared, response="0")
 
 
+def test_a_constant_length_is_refused_once_genes_are_dropped(independent):
+    assert_refused(processed(independent, "log unit_length")[:, :15].copy(), "give.* away", prepared, response="0")
+
+
 def test_a_large_response_is_found_in_the_total_of_a_subset():
     adata, rng = (
         processed(sc_cirrl.sim.screen(n_cells=2000, n_genes=600, n_perturbations=5), ""),

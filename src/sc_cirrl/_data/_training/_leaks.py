@@ -68,9 +68,10 @@ def _shares_a_total(fit: Regression) -> bool:
 
 
 def refuse_shared_total(x: np.ndarray, y: np.ndarray, responses: np.ndarray) -> None:
-    """For values of an unknown scale: refuse a constant weighted sum, of the values or of their exponentials."""
+    """For values of an unknown scale: refuse a constant weighted sum, of the values, their squares or exponentials."""
+    views = [(x, y), (x**2, y**2)]
     x, y = x - x.mean(axis=0), y - np.nanmean(y, axis=0)
-    views = [(x, y), *((np.exp(np.clip(slope * x, -8, 8)), np.exp(np.clip(slope * y, -8, 8))) for slope in (0.6, 1))]
+    views += [(np.exp(np.clip(slope * x, -8, 8)), np.exp(np.clip(slope * y, -8, 8))) for slope in (0.6, 1)]
     for view in views:
         if (is_shared := np.array([_shares_a_total(fit) for fit in regressions(*view)])).any():
             raise ValueError(
