@@ -55,7 +55,7 @@ def run(task: Task) -> pd.DataFrame:
 
 
 if __name__ == "__main__":
-    errors = pd.concat(in_parallel(run, tasks(list(SCREENS), seed=SEED, all_folds=False)))
+    errors = pd.concat(in_parallel(run, tasks(list(SCREENS), seed=SEED)))
     means = errors.groupby(["screen", "response"], sort=False).mean()
     table = ratios(means, "default").assign(worst=means.div(means["default"], axis=0).max())
-    show("Mean MSE over the default's, one fold for each response", table.drop("default"))
+    show("Mean MSE over the default's", table.drop("default"))

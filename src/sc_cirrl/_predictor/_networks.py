@@ -12,7 +12,9 @@ from sc_cirrl._utils._descent import Descent, adamw, default_steps, flatten, unf
 from sc_cirrl._utils._network import Layers, new_layers
 from sc_cirrl._utils._settings import Training
 
-_LEARNING_RATE, _WEIGHT_DECAY = 0.02, 0.1
+_LEARNING_RATE = 0.02
+#: The decay grows with the root of the number of responses: their wider networks overfit sooner.
+_WEIGHT_DECAY, _MAX_WEIGHT_DECAY = 0.1, 0.7
 #: The group-lasso penalty on each input, times the square root of the number of cells.
 INPUT_PENALTY = 0.2
 #: The chance that a shown gene is swapped for another cell's. A perturbation hits a few genes directly.
@@ -127,7 +129,7 @@ def train_networks(
             gradient_and_losses,
             n_steps=training.n_steps or n_steps,
             learning_rate=training.learning_rate or _LEARNING_RATE,
-            weight_decay=_WEIGHT_DECAY,
+            weight_decay=min(_WEIGHT_DECAY * n_responses**0.5, _MAX_WEIGHT_DECAY),
             training=training,
         )
     last = sum(name.startswith("weight") for name in layers) - 1
