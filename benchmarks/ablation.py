@@ -1,8 +1,9 @@
 """What each part of the default contributes: the held-out MSE without it, over the default's.
 
-python benchmarks/ablation.py
+python benchmarks/ablation.py [SEED_OF_FOLDS [SCREEN ...]]
 """
 
+import sys
 from contextlib import ExitStack
 from dataclasses import replace
 from unittest.mock import patch
@@ -55,7 +56,8 @@ def run(task: Task) -> pd.DataFrame:
 
 
 if __name__ == "__main__":
-    errors = pd.concat(in_parallel(run, tasks(list(SCREENS), seed=SEED)))
+    seed, *names = sys.argv[1:] or [str(SEED)]
+    errors = pd.concat(in_parallel(run, tasks(names or list(SCREENS), seed=int(seed))))
     means = errors.groupby(["screen", "response"], sort=False).mean()
     table = ratios(means, "default").assign(worst=means.div(means["default"], axis=0).max())
     show("Mean MSE over the default's", table.drop("default"))

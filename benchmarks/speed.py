@@ -1,4 +1,4 @@
-"""Our fits beside the published recipe and the previous release, and through each interface.
+"""Our fits beside the published recipe, the previous release and LightGBM, and through each interface.
 
 python benchmarks/speed.py
 """
@@ -14,6 +14,7 @@ import anndata as ad
 import numpy as np
 import pandas as pd
 from _common import DATA, SCREENS, isolated, judge, show, tasks, timed
+from lightgbm import LGBMRegressor
 
 from sc_cirrl import get, sim, tl
 
@@ -59,6 +60,32 @@ def on_real_screens() -> pd.Series:
     )
 
 
+def on_a_panel(n_responses: int = 50) -> pd.Series:
+    """Random Papalexi genes in one fit, beside an untuned LightGBM for each. A third of the knockouts are unseen."""
+    adata, rng = SCREENS["Papalexi"].read(), np.random.default_rng(7)
+    values, env = adata.to_df(), adata.obs["env"]
+    panel = list(
+        rng.choice(values.columns[((values > 0).mean() > 0.2) & ~values.columns.isin(env)], n_responses, False)
+    )
+    unseen = rng.permutation(sorted(set(env) - {"control"}))[::3]
+    x, is_test, theirs = values.drop(columns=panel).to_numpy(), env.isin(unseen), {}
+
+    def boost() -> None:
+        for gene in panel:
+            model = LGBMRegressor(n_estimators=150, learning_rate=0.07, num_leaves=15, verbose=-1)
+            theirs[gene] = model.fit(x[~is_test], values.loc[~is_test, gene]).predict(x[is_test])
+
+    def mse(predicted: pd.DataFrame) -> pd.Series:
+        return ((predicted - values.loc[is_test, panel]) ** 2).groupby(env[is_test]).mean().mean()
+
+    seconds = {
+        "seconds": timed(tl.fit, adata, env_key="env", response=panel, holdout=unseen),
+        "LightGBM's": timed(boost),
+    }
+    ratios = mse(get.predictions(adata)[is_test]) / mse(pd.DataFrame(theirs, env.index[is_test]))
+    return pd.Series(seconds | {"MSE over LightGBM's": np.exp(np.log(ratios).mean())})
+
+
 def by_interface(n_cells: int, n_genes: int, folder: Path) -> dict[str, float]:
     adata, h5ad, store = (
         sim.screen(n_cells=n_cells, n_genes=n_genes, density=0.15, rng=1),
@@ -87,6 +114,7 @@ def main() -> None:
     releases = pd.DataFrame({"now": isolated(on_real_screens), "0.1.0": isolated(on_real_screens, released=True)})
     speedup = releases["0.1.0"] / releases["now"]
     show("Seconds for one response", releases.assign(speedup=speedup).T, 2)
+    show("Fifty responses", (panel := on_a_panel()).to_frame("").T)
     seconds = {}
     for size in ((2000, 200), (50_000, 3000)):
         with TemporaryDirectory() as folder:
@@ -98,6 +126,7 @@ def main() -> None:
             'objective="paper" 300 times faster': paper >= 300,
             "the default 20 times faster": default >= 20,
             "1.5 times faster than 0.1.0 on every screen": speedup.min() >= 1.5,
+            "fifty responses 3 times faster than LightGBM": panel["LightGBM's"] >= 3 * panel["seconds"],
         }
     )
 
