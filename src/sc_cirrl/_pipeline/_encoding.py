@@ -67,7 +67,8 @@ class LabelSums:
     @classmethod
     def of(cls, codes: np.ndarray, chunk: Chunk) -> "LabelSums":
         labels, position = np.unique(np.where(chunk.is_usable, codes[chunk.rows], -1), return_inverse=True)
-        return cls(labels[labels >= 0], group_sums(chunk.x, position, len(labels))[labels >= 0])
+        labelled = slice(np.searchsorted(labels, 0), None)
+        return cls(labels[labelled], group_sums(chunk.x, position, len(labels))[labelled])
 
 
 def _encode_chunk(
@@ -94,7 +95,8 @@ def encode(stream: Stream, stages: Stages, schema: Schema, labels: Labels, fold:
     for rows, label_sums, parts in stream.map(
         partial(_encode_chunk, stages, labels.codes.astype(np.int32), fold.astype(np.int8))
     ):
-        sums[label_sums.labels] += label_sums.sums
+        for label, own in zip(label_sums.labels, label_sums.sums, strict=True):
+            sums[label] += own  # in place, where indexing by all labels would copy twice
         for name, part in parts.items():
             if name not in arrays:
                 arrays[name] = np.zeros((n_cells, *part.shape[1:]), part.dtype)

@@ -33,6 +33,14 @@ def _has_gene_response(responses: np.ndarray, block: Block) -> np.ndarray:
     return np.isfinite(dense(take_columns(block, responses))).any(axis=1)
 
 
+def _glimpse(genes: np.ndarray, block: Block) -> np.ndarray:
+    """See `has_counts`. Of a sparse row, the first stored value nearly always tells."""
+    if isinstance(block, np.ndarray) or not block.nnz:
+        return row_totals(block, genes)
+    first = np.minimum(block.indptr[:-1], block.nnz - 1)
+    return np.where((np.diff(block.indptr) > 0) & np.isin(block.indices[first], genes), block.data[first], 0)
+
+
 def _count_block(
     genes: np.ndarray, responses: np.ndarray, keeps: bool, cells: Annotations, block: Block
 ) -> tuple[np.ndarray, np.ndarray, Packed | None]:
@@ -40,7 +48,7 @@ def _count_block(
     kept = None
     if keeps and cells.is_selected.any():
         kept = Packed.of(block if cells.is_selected.all() else block[np.flatnonzero(cells.is_selected)])
-    return has_counts(genes, cells, block, row_totals(block, genes)), _has_gene_response(responses, block), kept
+    return has_counts(genes, cells, block, _glimpse(genes, block)), _has_gene_response(responses, block), kept
 
 
 def _rows_that_fit(matrix: Matrix, cells: Annotations, wanted: np.ndarray) -> np.ndarray:

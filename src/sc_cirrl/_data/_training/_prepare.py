@@ -40,7 +40,7 @@ def _load(sample: Sample, chunker: Chunker, y: np.ndarray) -> Cells:
         x[start : start + len(chunk.x)] = chunk.x
         depths.append(chunk.depth)
         start += len(chunk.x)
-    if (x.min(axis=0) == x.max(axis=0)).all():
+    if all((row == x[0]).all() for row in x):
         raise ValueError("Every predictor is constant in the training cells.")
     return Cells(x, np.vstack(depths), y, sample.env, sample.fold, sample.split.folds, sample.cells.batch)
 

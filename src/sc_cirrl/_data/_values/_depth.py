@@ -13,11 +13,14 @@ _GENES_TO_TELL_EMPTY, _GENES_TO_OVERRULE_DEPTH = 10, 50
 _INFINITY = np.float32(np.inf).view(np.uint32)
 
 
-def has_counts(genes: np.ndarray, cells: Annotations, block: Block, sums: np.ndarray) -> np.ndarray:
-    """Mark the cells that are not empty, by `depth_key` and by these columns. Only those whose `sums` are 0 can be."""
+def has_counts(genes: np.ndarray, cells: Annotations, block: Block, glimpse: np.ndarray) -> np.ndarray:
+    """Mark the cells that are not empty, by `depth_key` and by these columns.
+
+    `glimpse` is any one of a cell's values in them, or a sum of some. Only a cell where it is 0 is looked at whole.
+    """
     is_counted = cells.depth != 0
     if len(genes) >= (_GENES_TO_TELL_EMPTY if np.isnan(cells.depth).all() else _GENES_TO_OVERRULE_DEPTH):
-        suspects = np.flatnonzero(sums == 0)
+        suspects = np.flatnonzero(glimpse == 0)
         is_counted[suspects] &= abs(take_columns(block[suspects], genes)).sum(axis=1) > 0
     return is_counted
 
