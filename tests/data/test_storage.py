@@ -13,7 +13,6 @@ from scipy import sparse
 from sc_cirrl import get, sim, tl
 from sc_cirrl._data import Problem, Screen, Selection, prepare
 from sc_cirrl._data._storage import _blocks, _files, _matrix
-from sc_cirrl._data._storage._blocks import take_columns
 from sc_cirrl._data._training import _census, _screening
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*[Zz]arr.*")
@@ -204,4 +203,6 @@ def test_a_request_beyond_memory_is_refused(counts, monkeypatch):
 @pytest.mark.parametrize("columns", [[], [3], [4, 0, 2], [1, 1, 5]])
 def test_sparse_columns_are_taken_as_dense_ones_are(columns):
     x = np.random.default_rng(0).poisson(0.4, (30, 6)).astype(np.float32)
-    np.testing.assert_array_equal(take_columns(sparse.csr_array(x), np.array(columns, int)).toarray(), x[:, columns])
+    np.testing.assert_array_equal(
+        _blocks.take_columns(sparse.csr_array(x), np.array(columns, int)).toarray(), x[:, columns]
+    )
