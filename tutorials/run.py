@@ -1,6 +1,7 @@
 """Run the tutorials, or those named, to check that they work. With --refresh, also store their new outputs.
 
-Local copies of the real screens are used if they are in ../shared/data; otherwise they are downloaded.
+Local copies of the real screens are used if they are in ../shared/data. Otherwise the tutorials on real screens are
+skipped, unless $SC_CIRRL_DATA names a folder to download them to.
 """
 
 import argparse
@@ -55,6 +56,9 @@ def tidy(outputs):
 
 def run(path, refresh):
     notebook = nbformat.read(path, as_version=4)
+    if "SC_CIRRL_DATA" not in os.environ and any("sc_cirrl.datasets" in cell.source for cell in notebook.cells):
+        print(f"skipped {path.name}: set SC_CIRRL_DATA to a folder to download its screen to", flush=True)
+        return
     with TemporaryDirectory() as folder:
         NotebookClient(notebook, timeout=600, record_timing=False, resources={"metadata": {"path": folder}}).execute()
     notebook.metadata = {"kernelspec": notebook.metadata.kernelspec, "language_info": {"name": "python"}}
