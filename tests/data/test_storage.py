@@ -206,3 +206,11 @@ def test_sparse_columns_are_taken_as_dense_ones_are(columns):
     np.testing.assert_array_equal(
         _blocks.take_columns(sparse.csr_array(x), np.array(columns, int)).toarray(), x[:, columns]
     )
+
+
+@pytest.mark.parametrize("form", [np.asarray, sparse.csr_array])
+def test_a_missing_value_does_not_make_a_cell_empty(counts, form):
+    x, genes = np.ones((3, 20), np.float32), np.arange(1, 20)  # the first column is no gene
+    x[1, 5], x[2, 1:] = np.nan, 0
+    cells = Problem.of(Screen.of(counts), Selection("target", "fitness")).cells[:3]
+    assert _census._count_block(genes, genes[:0], False, cells, form(x))[0].tolist() == [True, True, False]

@@ -21,7 +21,8 @@ def has_counts(genes: np.ndarray, cells: Annotations, block: Block, glimpse: np.
     is_counted = cells.depth != 0
     if len(genes) >= (_GENES_TO_TELL_EMPTY if np.isnan(cells.depth).all() else _GENES_TO_OVERRULE_DEPTH):
         suspects = np.flatnonzero(glimpse == 0)
-        is_counted[suspects] &= abs(take_columns(block[suspects], genes)).sum(axis=1) > 0
+        is_detected = abs(take_columns(block[suspects], genes)) > 0  # before summing, or one NaN would hide the rest
+        is_counted[suspects] &= is_detected.sum(axis=1) > 0
     return is_counted
 
 
