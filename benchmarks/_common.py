@@ -138,10 +138,14 @@ def ratios(by_task: pd.DataFrame, reference: str) -> pd.DataFrame:
     return np.exp(logs.assign(all=logs.mean(axis=1)))
 
 
-def timed(function: Callable[..., object], *arguments: object, **keywords: object) -> float:
+def clocked(function: Callable[..., Any], *arguments: object, **keywords: object) -> tuple[Any, float]:
+    """The call's result, and its seconds."""
     start = time.perf_counter()
-    function(*arguments, **keywords)
-    return time.perf_counter() - start
+    return function(*arguments, **keywords), time.perf_counter() - start
+
+
+def timed(function: Callable[..., object], *arguments: object, **keywords: object) -> float:
+    return clocked(function, *arguments, **keywords)[1]
 
 
 def peak_gb() -> float:

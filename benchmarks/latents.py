@@ -7,14 +7,13 @@ cells. `--scvi` needs scvi-tools. It takes the screens of counts, and one fold o
 """
 
 import argparse
-import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import anndata as ad
 import numpy as np
 import pandas as pd
-from _common import DATA, judge, show
+from _common import DATA, clocked, judge, show
 from scipy import sparse
 from sklearn.decomposition import PCA
 from sklearn.linear_model import LinearRegression
@@ -126,8 +125,8 @@ def run(screen: Screen, methods: list[Callable[[Screen, Screen], np.ndarray]], f
     unseen = list(rng.permutation(sorted(set(env) - {"control"}))[fold::N_FOLDS])
     is_train = ~env.isin(unseen).to_numpy() & (rng.random(len(env)) < 0.6)
     for method in methods:
-        train, test, start = screen[is_train], screen[~is_train], time.perf_counter()
-        z, seconds = method(train, test), time.perf_counter() - start
+        train, test = screen[is_train], screen[~is_train]
+        z, seconds = clocked(method, train, test)
         yield {"method": method.__name__} | quality(z, test.adata.obs, unseen) | {"seconds": seconds}
 
 

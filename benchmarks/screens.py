@@ -4,13 +4,11 @@ python benchmarks/screens.py [SCREEN ...]
 """
 
 import sys
-from collections.abc import Callable
-from time import perf_counter
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from _common import SCREENS, Task, in_parallel, judge, ratios, show, tasks
+from _common import SCREENS, Task, clocked, in_parallel, judge, ratios, show, tasks
 from anchorboosting import AnchorBooster
 from lightgbm import LGBMRegressor, early_stopping
 from sklearn.linear_model import RidgeCV
@@ -67,11 +65,6 @@ def tuned_peers(task: Task) -> dict[str, tuple[np.ndarray, float]]:
         return trained(gamma, np.ones(len(y), bool)).predict(new)
 
     return {"ridge": clocked(ridge), "LightGBM": clocked(lightgbm), "anchorboosting": clocked(anchor_boosting)}
-
-
-def clocked(function: Callable[[], np.ndarray]) -> tuple[np.ndarray, float]:
-    start = perf_counter()
-    return function(), perf_counter() - start
 
 
 def with_labels(task: Task, boosted: np.ndarray) -> dict[str, np.ndarray]:

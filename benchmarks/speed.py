@@ -13,7 +13,7 @@ from tempfile import TemporaryDirectory
 import anndata as ad
 import numpy as np
 import pandas as pd
-from _common import DATA, SCREENS, isolated, judge, show, tasks, timed
+from _common import DATA, SCREENS, clocked, isolated, judge, show, tasks, timed
 from lightgbm import LGBMRegressor
 
 from sc_cirrl import get, sim, tl
@@ -64,26 +64,22 @@ def on_a_panel(n_responses: int = 50) -> pd.Series:
     """Random Papalexi genes in one fit, beside an untuned LightGBM for each. A third of the knockouts are unseen."""
     adata, rng = SCREENS["Papalexi"].read(), np.random.default_rng(7)
     values, env = adata.to_df(), adata.obs["env"]
-    panel = list(
-        rng.choice(values.columns[((values > 0).mean() > 0.2) & ~values.columns.isin(env)], n_responses, False)
-    )
+    detected = values.gt(0).mean().drop(env.unique(), errors="ignore")  # a knocked-out gene is no fair response
+    panel = list(rng.choice(detected.index[detected > 0.2], n_responses, replace=False))
     unseen = rng.permutation(sorted(set(env) - {"control"}))[::3]
-    x, is_test, theirs = values.drop(columns=panel).to_numpy(), env.isin(unseen), {}
+    x, y, is_test = values.drop(columns=panel).to_numpy(), values[panel], env.isin(unseen)
 
-    def boost() -> None:
-        for gene in panel:
-            model = LGBMRegressor(n_estimators=150, learning_rate=0.07, num_leaves=15, verbose=-1)
-            theirs[gene] = model.fit(x[~is_test], values.loc[~is_test, gene]).predict(x[is_test])
+    def boosted(response: pd.Series) -> pd.Series:
+        model = LGBMRegressor(n_estimators=150, learning_rate=0.07, num_leaves=15, verbose=-1)
+        return pd.Series(model.fit(x[~is_test], response[~is_test]).predict(x[is_test]), y.index[is_test])
 
     def mse(predicted: pd.DataFrame) -> pd.Series:
-        return ((predicted - values.loc[is_test, panel]) ** 2).groupby(env[is_test]).mean().mean()
+        return ((predicted - y[is_test]) ** 2).groupby(env[is_test]).mean().mean()
 
-    seconds = {
-        "seconds": timed(tl.fit, adata, env_key="env", response=panel, holdout=unseen),
-        "LightGBM's": timed(boost),
-    }
-    ratios = mse(get.predictions(adata)[is_test]) / mse(pd.DataFrame(theirs, env.index[is_test]))
-    return pd.Series(seconds | {"MSE over LightGBM's": np.exp(np.log(ratios).mean())})
+    seconds = timed(tl.fit, adata, env_key="env", response=panel, holdout=unseen)
+    theirs, their_seconds = clocked(y.apply, boosted)
+    ratio = np.exp(np.log(mse(get.predictions(adata)[is_test]) / mse(theirs)).mean())
+    return pd.Series({"seconds": seconds, "LightGBM's": their_seconds, "MSE over LightGBM's": ratio})
 
 
 def by_interface(n_cells: int, n_genes: int, folder: Path) -> dict[str, float]:
