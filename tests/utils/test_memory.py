@@ -23,28 +23,29 @@ def cgroups(tmp_path, monkeypatch):
     return write
 
 
-def test_a_parents_limit_binds_and_cached_files_are_free(cgroups):
+def limit_with_room(n_bytes):
+    return psutil.Process().memory_info().rss + n_bytes
+
+
+def test_a_parents_limit_binds(cgroups):
     cgroups(".", {"membership": "0::/job/step"})
-    stat = f"anon 1\nactive_file {10 * MB}\ninactive_file {20 * MB}"
-    cgroups("job", {"memory.max": 100 * MB, "memory.current": 90 * MB, "memory.stat": stat})
-    cgroups("job/step", {"memory.max": "max", "memory.current": 90 * MB, "memory.stat": stat})
-    assert _memory.available_memory()[0] == 40 * MB
-    _memory.require_memory(39 * MB, "This", "")
+    cgroups("job", {"memory.max": limit_with_room(200 * MB)})
+    cgroups("job/step", {"memory.max": "max"})
+    _memory.require_memory(180 * MB, "This", "")
     with pytest.raises(ValueError, match="container's memory limit"):
-        _memory.require_memory(41 * MB, "This", "")
+        _memory.require_memory(220 * MB, "This", "")
 
 
 def test_a_version_1_container_sees_its_group_as_the_root(cgroups):
     cgroups(".", {"membership": "5:cpu,cpuacct:/docker/a\n4:memory:/docker/a\n0::/"})
-    stat = f"inactive_file 1\ntotal_inactive_file {5 * MB}"
-    cgroups("memory", {"memory.limit_in_bytes": 50 * MB, "memory.usage_in_bytes": 20 * MB, "memory.stat": stat})
-    assert _memory.available_memory()[0] == 35 * MB
+    cgroups("memory", {"memory.limit_in_bytes": limit_with_room(200 * MB)})
+    assert _memory.available_memory()[0] == pytest.approx(200 * MB, rel=0.1)
 
 
 @pytest.mark.parametrize(("variable", "share"), [("SLURM_MEM_PER_NODE", 1), ("SLURM_MEM_PER_CPU", 4)])
 def test_a_slurm_allocation(cgroups, monkeypatch, variable, share):
     monkeypatch.setenv("SLURM_CPUS_ON_NODE", "4")
-    monkeypatch.setenv(variable, str((psutil.Process().memory_info().rss + 200 * MB) // 2**20 // share))
+    monkeypatch.setenv(variable, str(limit_with_room(200 * MB) // 2**20 // share))
     assert _memory.available_memory()[0] == pytest.approx(200 * MB, rel=0.1)
     monkeypatch.setenv(variable, "0")  # Slurm's word for the whole node
     assert _memory.available_memory()[1] == "on this machine"
@@ -52,8 +53,6 @@ def test_a_slurm_allocation(cgroups, monkeypatch, variable, share):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces it")
 def test_a_ulimit(cgroups, monkeypatch):
-    import resource
-
-    limits = {resource.RLIMIT_AS: psutil.Process().memory_info().vms + 200 * MB}
-    monkeypatch.setattr(resource, "getrlimit", lambda kind: (limits.get(kind, resource.RLIM_INFINITY),) * 2)
+    limits = {psutil.RLIMIT_AS: psutil.Process().memory_info().vms + 200 * MB}
+    monkeypatch.setattr(psutil.Process, "rlimit", lambda _, kind: (limits.get(kind, psutil.RLIM_INFINITY),) * 2)
     assert _memory.available_memory()[0] == pytest.approx(200 * MB, rel=0.1)

@@ -20,23 +20,22 @@ Result = TypeVar("Result")
 _MAX_THREADS = 4
 
 _controller = cache(ThreadpoolController)  # finding the libraries is slow
-_lock, _limit, _holders = threading.Lock(), ExitStack(), set[object]()
+_lock = threading.Lock()
 
 
 @contextmanager
 def one_blas_thread() -> Iterator[None]:
-    """Make matrix products round alike on any machine. The setting is restored when the last thread leaves."""
-    with _lock:
-        if not _holders:
-            _limit.enter_context(_controller().limit(limits=1, user_api="blas"))
-        _holders.add(holder := object())
-    try:
-        yield
-    finally:
+    """Make matrix products round alike on any machine.
+
+    A thread restores just the limits that it lowered itself: OpenBLAS's is for the process, and only the thread that
+    set it may restore it, while MKL's is for each thread.
+    """
+    with ExitStack() as limit:
         with _lock:
-            _holders.remove(holder)
-            if not _holders:
-                _limit.close()
+            libraries = _controller().select(user_api="blas").info()
+            unlimited = [library["filepath"] for library in libraries if library["num_threads"] != 1]
+            limit.enter_context(_controller().select(filepath=unlimited).limit(limits=1))
+        yield
 
 
 def n_threads() -> int:
@@ -55,7 +54,7 @@ def run_on_threads(function: Callable[..., Result], tasks: Iterable[tuple], thre
         running: deque[Future[Result]] = deque()
         with ThreadPoolExecutor(threads) as pool:
             for task in tasks:
-                running.append(pool.submit(function, *task))
+                running.append(pool.submit(_Sealed(function, task)))
                 if len(running) > threads:
                     yield running.popleft().result()
             while running:
@@ -80,16 +79,18 @@ def run_tasks(function: Callable[..., Result], tasks: Iterable[tuple], client: A
 
     pending = iter(tasks)
     while wave := list(islice(pending, 8 * max(1, sum(client.nthreads().values())))):
-        with dask.config.set({"distributed.admin.large-graph-warning-threshold": "1 TB"}):
-            futures = [client.submit(_Sealed(function, task), pure=False) for task in wave]
-        try:
-            yield from (future.result() for future in futures)
-        finally:
-            client.cancel(futures)
+        # Workers may be threads of this process, and one that finishes must not lift the limit from the others.
+        with one_blas_thread():
+            with dask.config.set({"distributed.admin.large-graph-warning-threshold": "1 TB"}):
+                futures = [client.submit(_Sealed(function, task), pure=False) for task in wave]
+            try:
+                yield from (future.result() for future in futures)
+            finally:
+                client.cancel(futures)
 
 
 class _Sealed:
-    """A call whose arguments dask must not look into: it would take their dask arrays for work of its own."""
+    """A call for another thread. Dask must not see its arguments: it would take dask arrays for work of its own."""
 
     def __init__(self, function: Callable[..., Any], task: tuple) -> None:
         self.function, self.task = function, task

@@ -11,56 +11,34 @@ import psutil
 _MEMBERSHIP, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
-def _room_in_cgroup(folder: Path, limit: str, usage: str, prefix: str) -> int:
-    statistics = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
-    # Cached files count as used, but the kernel drops them before it kills anything.
-    cache = sum(int(statistics.get(f"{prefix}{name}_file", 0)) for name in ("active", "inactive"))
-    return int((folder / limit).read_text()) - int((folder / usage).read_text()) + cache
-
-
-def _cgroup_rooms() -> Iterator[int]:
-    """The room under each control group that holds this process, in version 2 or 1: a parent's limit binds too."""
+def _job_limits() -> Iterator[int]:
+    """What psutil does not know: the limits of this process's control groups and their parents, and Slurm's."""
     for line in _MEMBERSHIP.read_text().splitlines() if _MEMBERSHIP.exists() else []:
-        _, controllers, path = line.split(":", 2)
-        if not controllers:
-            root, files = _CGROUPS, ("memory.max", "memory.current", "")
-        elif "memory" in controllers.split(","):
-            root, files = _CGROUPS / "memory", ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_")
-        else:
-            continue
-        for group in (own := Path(path.lstrip("/")), *own.parents):
-            with suppress(OSError, ValueError):  # a container sees only its own group, and no limit is spelt "max"
-                yield _room_in_cgroup(root / group, *files)
-
-
-def _ulimit_rooms() -> Iterator[int]:
-    if sys.platform == "linux":  # other systems do not enforce these
-        import resource
-
-        used = psutil.Process().memory_info()
-        for kind, n_bytes in ((resource.RLIMIT_AS, used.vms), (resource.RLIMIT_DATA, used.data)):
-            if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
-                yield limit - n_bytes
-
-
-def _slurm_rooms() -> Iterator[int]:
-    """Without control groups, Slurm polls a job's resident memory and kills it when that is over."""
-
-    def number(name: str) -> int:
-        return int(text) if (text := os.environ.get(f"SLURM_{name}", "")).isdecimal() else 0
-
-    if megabytes := number("MEM_PER_NODE") or number("MEM_PER_CPU") * number("CPUS_ON_NODE"):
-        yield megabytes * 2**20 - psutil.Process().memory_info().rss
+        own = Path(line.split(":", 2)[2].lstrip("/"))
+        for group in (own, *own.parents):
+            for file in (_CGROUPS / group / "memory.max", _CGROUPS / "memory" / group / "memory.limit_in_bytes"):
+                with suppress(OSError, ValueError):  # only one version's file exists, and no limit is spelt "max"
+                    yield int(file.read_text())
+    per_node, per_cpu, n_cpus = (
+        int(text) if (text := os.environ.get(f"SLURM_{name}", "")).isdecimal() else 0
+        for name in ("MEM_PER_NODE", "MEM_PER_CPU", "CPUS_ON_NODE")
+    )
+    if megabytes := per_node or per_cpu * n_cpus:
+        yield megabytes * 2**20
 
 
 def available_memory() -> tuple[int, str]:
     """The bytes that can still be taken, and where they are: on the machine, or under the tightest limit."""
-    rooms = {
-        "on this machine": [psutil.virtual_memory().available],
-        "under this job's or container's memory limit": [*_cgroup_rooms(), *_slurm_rooms()],
-        "under this process's memory limit (ulimit)": [*_ulimit_rooms()],
-    }
-    return min((max(0, room), where) for where, found in rooms.items() for room in found)
+    process = psutil.Process()
+    used = process.memory_info()
+    rooms = [(psutil.virtual_memory().available, "on this machine")]
+    rooms += [(limit - used.rss, "under this job's or container's memory limit") for limit in _job_limits()]
+    if sys.platform == "linux":  # other systems do not enforce these
+        for kind, n_bytes in ((psutil.RLIMIT_AS, used.vms), (psutil.RLIMIT_DATA, used.data)):
+            if (limit := process.rlimit(kind)[0]) != psutil.RLIM_INFINITY:
+                rooms.append((limit - n_bytes, "under this process's memory limit (ulimit)"))
+    room, where = min(rooms)
+    return max(0, room), where
 
 
 def require_memory(n_bytes: float, what: str, advice: str) -> None:

@@ -1,7 +1,7 @@
 """Training with torch's automatic gradients, on the device that the user chose."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from threading import RLock
 
 import numpy as np
@@ -46,16 +46,15 @@ def tensor(array: np.ndarray, device: torch.device | None = None) -> torch.Tenso
 @contextmanager
 def torch_defaults() -> Iterator[None]:
     """Set aside the caller's inference mode, default type and device. Threads share these, so they take turns."""
-    with _in_use:
-        dtype, device = torch.get_default_dtype(), torch.get_default_device()
+    # Before torch 2.10, `get_default_device` raises once a default has been cleared; a new tensor always knows.
+    on_cpu = nullcontext() if torch.empty(0).device.type == "cpu" else torch.device("cpu")
+    with _in_use, on_cpu, torch.inference_mode(False):
+        dtype = torch.get_default_dtype()
         torch.set_default_dtype(torch.float32)
-        torch.set_default_device(None)
         try:
-            with torch.inference_mode(False):
-                yield
+            yield
         finally:
             torch.set_default_dtype(dtype)
-            torch.set_default_device(None if device.type == "cpu" else device)
 
 
 @contextmanager
