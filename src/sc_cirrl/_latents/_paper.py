@@ -8,7 +8,7 @@ import torch
 
 from sc_cirrl._latents._encoders import NetworkEncoder
 from sc_cirrl._latents._energy import energy_score
-from sc_cirrl._latents._representation import Representation
+from sc_cirrl._latents._representation import Found
 from sc_cirrl._utils._cells import Cells
 from sc_cirrl._utils._groups import group_means
 from sc_cirrl._utils._linear import principal_axes, weighted_gram
@@ -112,7 +112,7 @@ def elbow(losses: np.ndarray) -> int:
     return bend if losses[bend] - losses[-1] < 0.25 * drop else bend + 1
 
 
-def fit_paper(cells: Cells, n_latent: int | None, training: Training, rng: np.random.Generator) -> Representation:
+def fit_paper(cells: Cells, n_latent: int | None, training: Training, rng: np.random.Generator) -> Found:
     """Train the autoencoder, at every size up to 8 at once if none is given. It never sees the response."""
     (n, d), mean = cells.x.shape, cells.x.mean(0, dtype=float).astype(np.float32)
     x = cells.x - mean
@@ -153,4 +153,4 @@ def fit_paper(cells: Cells, n_latent: int | None, training: Training, rng: np.ra
     best = elbow(by_size["loss"].to_numpy())
     history = descent.history([best])
     history.loc[history.index[-1], list(finals[best])] = list(finals[best].values())
-    return Representation("paper", encoders[best], history, by_size)
+    return Found("paper", encoders[best], history, by_size)

@@ -9,7 +9,7 @@ from sc_cirrl._latents._autoencoder._shifts import Axes, evident_shifts
 from sc_cirrl._latents._autoencoder._training import train
 from sc_cirrl._latents._encoders import LinearEncoder
 from sc_cirrl._latents._matching import Matching
-from sc_cirrl._latents._representation import MAX_LATENTS, Representation
+from sc_cirrl._latents._representation import MAX_LATENTS, Found
 from sc_cirrl._utils._cells import Cells
 from sc_cirrl._utils._groups import members
 from sc_cirrl._utils._settings import Training
@@ -45,7 +45,7 @@ def _size(programs: Programs, n_latent: int | None) -> int:
     return n_latent
 
 
-def fit_autoencoder(cells: Cells, n_latent: int | None, training: Training, rng: np.random.Generator) -> Representation:
+def fit_autoencoder(cells: Cells, n_latent: int | None, training: Training, rng: np.random.Generator) -> Found:
     """Learn latents that describe the cells and tell the perturbations apart. They never see the response."""
     trend = DepthTrend.fit(cells)
     x = _centre_batches(trend.residuals(cells), cells.batch)
@@ -61,4 +61,4 @@ def fit_autoencoder(cells: Cells, n_latent: int | None, training: Training, rng:
     encoder = LinearEncoder(weight, -trend.slope @ weight, trend.limits, -trend.intercept @ weight)
     left_out = programs.signal_left_out[:MAX_LATENTS]
     elbow = pd.DataFrame({"n_latent": np.arange(len(left_out)) + 1, "loss": left_out})
-    return Representation("autoencoder", encoder, history, elbow)
+    return Found("autoencoder", encoder, history, elbow)

@@ -8,7 +8,7 @@ import pandas as pd
 
 from sc_cirrl._latents._recovery._charts import first_charts
 from sc_cirrl._latents._recovery._surface import Surface
-from sc_cirrl._latents._representation import Representation
+from sc_cirrl._latents._representation import Found
 from sc_cirrl._utils._cells import Cells
 from sc_cirrl._utils._groups import random_ranks
 
@@ -32,7 +32,7 @@ def _complete_responses(y: np.ndarray) -> np.ndarray:
     return y[:, np.ptp(y, axis=0) > 0][:, :_MAX_RESPONSES]
 
 
-def recover(cells: Cells, n_latent: int | None, rng: np.random.Generator) -> Representation | None:
+def recover(cells: Cells, n_latent: int | None, rng: np.random.Generator) -> Found | None:
     """Find latents that explain the cells and are Gaussian in each environment.
 
     Return `None` where there are none, as in noisy counts.
@@ -57,4 +57,4 @@ def recover(cells: Cells, n_latent: int | None, rng: np.random.Generator) -> Rep
         return None
     history = pd.DataFrame({"step": np.arange(len(solution.losses)), "loss": solution.losses})
     elbow = pd.Series(solution.unexplained, name="loss").clip(lower=0).rename_axis("n_latent").reset_index()
-    return Representation("recovered", solution.encoder, history, elbow)
+    return Found("recovered", solution.encoder, history, elbow)
