@@ -1,9 +1,10 @@
 from itertools import combinations
 
 import numpy as np
+import pandas as pd
 import pytest
 
-from sc_cirrl._data import Labels, outer_folds
+from sc_cirrl._data import Labelling, outer_folds
 from sc_cirrl._data._training._folds import inner_folds
 
 DESIGNS = {
@@ -35,7 +36,9 @@ def test_inner_folds_score_only_unseen_targets(design):
 @pytest.mark.parametrize("design", DESIGNS)
 def test_outer_folds_score_each_label_once_and_unseen(design):
     targets = [frozenset(), *map(frozenset, DESIGNS[design])]
-    labels = Labels(np.arange(len(targets)), np.arange(len(targets)).astype(str), targets)
+    labels = Labelling("", ["0"], [], "+").parse(
+        pd.Series([f"{i:03}" if i else "0" for i in range(len(targets))]), pd.Series(map("+".join, targets))
+    )
     folds = outer_folds(labels, np.ones(len(targets), bool), 5, np.random.default_rng(0))
     for is_held, is_scored in folds:
         assert not union(targets, is_scored) & union(targets, ~is_held)

@@ -1,11 +1,12 @@
 """From an AnnData to arrays: `Problem.of` and `prepare` for a fit, `open_new` for a prediction."""
 
+from sc_cirrl._data._all_genes import AllGenes, all_genes
 from sc_cirrl._data._applying._locating import LOCATIONS
-from sc_cirrl._data._applying._open import NewData, open_new
+from sc_cirrl._data._applying._open import NewData, open_new, open_screen
 from sc_cirrl._data._genes import has_feature_type
 from sc_cirrl._data._labels import UNASSIGNED, Labelling, Labels, is_usual_control, spell_all
 from sc_cirrl._data._problem import Problem
-from sc_cirrl._data._schema import Schema
+from sc_cirrl._data._schema import Preprocessor, Schema
 from sc_cirrl._data._screen import GUIDES, Screen, as_list, cell_mask, column, copy_of, modalities
 from sc_cirrl._data._selection import Selection, TransformName
 from sc_cirrl._data._storage._files import in_memory
@@ -19,12 +20,14 @@ __all__ = [
     "GUIDES",
     "LOCATIONS",
     "UNASSIGNED",
+    "AllGenes",
     "Chunk",
     "Labelling",
     "Labels",
     "Matrix",
     "NewData",
     "Prepared",
+    "Preprocessor",
     "Problem",
     "Schema",
     "Screen",
@@ -32,6 +35,7 @@ __all__ = [
     "Split",
     "Stream",
     "TransformName",
+    "all_genes",
     "as_list",
     "cell_mask",
     "column",
@@ -42,6 +46,7 @@ __all__ = [
     "is_usual_control",
     "modalities",
     "open_new",
+    "open_screen",
     "outer_folds",
     "prepare",
     "spell_all",

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pandas as pd
 
-from sc_cirrl._data._labels import UNASSIGNED, factorise
+from sc_cirrl._data._labels import MISSING, factorise
 from sc_cirrl._data._screen import Screen
 
 
@@ -26,14 +26,14 @@ class Annotations:
     #: (cells, responses): those responses that are not read from the block.
     values: np.ndarray
     is_selected: np.ndarray
+    #: (cells, all responses): each cell's antibody offset, if some response has one.
+    background: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def __getitem__(self, some: np.ndarray | slice) -> "Annotations":
-        return Annotations(
-            self.rows[some], self.depth[some], self.batch[some], self.values[some], self.is_selected[some]
-        )
+        return replace(self, **{name: values[some] for name, values in vars(self).items() if values is not None})
 
     def selecting(self, is_selected: np.ndarray) -> "Annotations":
         return replace(self, is_selected=is_selected)
@@ -59,9 +59,13 @@ def _read_depth(screen: Screen, key: str, is_selected: np.ndarray) -> np.ndarray
 
 def _read_batches(screen: Screen, key: str, is_selected: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     codes, names = factorise(screen.obs(key, "batch_key"))
-    if n_missing := np.isin(names, list(UNASSIGNED))[codes[is_selected]].sum():
+    if n_missing := np.isin(names, list(MISSING))[codes[is_selected]].sum():
         raise ValueError(f"{n_missing:,} cells have no batch in {key!r}. Label them or drop them.")
     return codes, names
+
+
+def batch_categorical(codes: np.ndarray, names: np.ndarray | None) -> pd.Categorical | None:
+    return None if names is None else pd.Categorical.from_codes(codes, pd.Index(names, dtype=object))
 
 
 def annotate(

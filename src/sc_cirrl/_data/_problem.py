@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from sc_cirrl._data._annotations import Annotations, annotate
+from sc_cirrl._data._annotations import Annotations, annotate, batch_categorical
 from sc_cirrl._data._labels import Labelling, Labels, targeting
 from sc_cirrl._data._layout import Layout
-from sc_cirrl._data._responses import Response, places, read_values, require_responses
+from sc_cirrl._data._responses import Response, places, read_background, read_values, require_responses
 from sc_cirrl._data._screen import Screen, cell_mask
 from sc_cirrl._data._selection import Selection
 from sc_cirrl._data._storage._matrix import Matrix
@@ -45,6 +45,8 @@ class Problem:
         values = read_values([response for response in responses if not response.is_gene], screen.adata.n_obs)
         is_selected = cell_mask(screen, selection.mask_obs, "mask_obs")
         cells, batch_names = annotate(screen, selection.depth_key, selection.batch_key, values, is_selected)
+        cells = replace(cells, background=read_background(responses, screen.adata.n_obs))
+        aliases = [response.aliases for response in responses]
         return cls(
             selection=replace(selection, mask_var=None, mask_obs=None),
             responses=[response.name for response in responses],
@@ -56,13 +58,17 @@ class Problem:
             batch_names=batch_names,
             labelling=labelling,
             labels=labels,
-            targets_response=targeting(labels.targets, [response.aliases for response in responses]),
+            targets_response=(labels.carries @ targeting(labels.target_names, aliases)).toarray(),
         )
 
     @property
     def n_cells(self) -> np.ndarray:
         """Each label's cells within `mask_obs`. Those without counts show only once the matrix is read."""
         return self.labels.sizes(self.cells.is_selected)
+
+    @property
+    def batch(self) -> pd.Categorical | None:
+        return batch_categorical(self.cells.batch, self.batch_names)
 
     def portable(self) -> "Problem":
         return replace(self, layout=self.layout.with_matrices(Matrix.portable), kept={})

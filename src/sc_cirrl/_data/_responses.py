@@ -1,7 +1,8 @@
 """Finding responses by name."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Literal
@@ -11,6 +12,7 @@ import pandas as pd
 
 from sc_cirrl._data._genes import Columns
 from sc_cirrl._data._screen import Screen
+from sc_cirrl._data._values._identify import are_counts
 from sc_cirrl._utils._messages import listing, suggestion
 
 
@@ -167,3 +169,29 @@ def read_values(responses: list[Response | None], n_cells: int) -> np.ndarray:
     for i in np.flatnonzero(n_infinite := np.isinf(values).sum(axis=0)).tolist():
         raise ValueError(f"The response {found[i].name!r} is infinite in {n_infinite[i]} cells. Set those to NaN.")
     return values
+
+
+def median_of_others(values: np.ndarray, columns: np.ndarray) -> np.ndarray:
+    """For each of these columns, each row's median over all the other columns."""
+    ordered, own, n_others = np.sort(values, axis=1), values[:, columns], values.shape[1] - 1
+    middle = [
+        np.where(own <= ordered[:, [k]], ordered[:, [k + 1]], ordered[:, [k]])
+        for k in ((n_others - 1) // 2, n_others // 2)
+    ]
+    return (middle[0] + middle[1]) / 2
+
+
+def read_background(responses: Sequence[Response | None], n_cells: int) -> np.ndarray | None:
+    """(cells, responses): for an antibody, the median log count of its panel's others; 0 for any other response."""
+    background = np.zeros((n_cells, len(responses)), np.float32)
+    found = {i: r for i, r in enumerate(responses) if r is not None and r.kind == "assay"}
+    for place in dict.fromkeys(response.place for response in found.values()):
+        panel = np.flatnonzero(~place.columns.is_gene | (place.kind not in ("var", "raw")))
+        with suppress(ValueError):
+            values = np.nan_to_num(place.read(panel))
+            is_count = np.array([are_counts(column) and column.max() > 1 for column in values.T])
+            here = [i for i, r in found.items() if r.place is place and r.column in panel[is_count]]
+            if is_count.sum() > 3:
+                columns = np.searchsorted(panel[is_count], [found[i].column for i in here])
+                background[:, here] = median_of_others(np.log1p(values[:, is_count]), columns)
+    return background if background.any() else None

@@ -1,12 +1,14 @@
 """What a fitted model keeps about its data, in order to read new data in the same way."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+from scipy import sparse
 
 from sc_cirrl._data._batches import Batches
-from sc_cirrl._data._labels import Labelling, targeting
+from sc_cirrl._data._labels import Labelling, sharing, targeting
 from sc_cirrl._data._profile import Profile
 from sc_cirrl._data._values._depth import DepthSummary
 from sc_cirrl._data._values._reader import Panel
@@ -24,7 +26,7 @@ class Locations:
 
 
 @dataclass(frozen=True)
-class Schema:
+class Preprocessor:
     labelling: Labelling
     locations: Locations
     uses_raw: bool
@@ -53,9 +55,21 @@ class Schema:
     def has_batches(self) -> bool:
         return self.batches is not None
 
-    def targeted(self, targets: Sequence[Iterable[str]]) -> np.ndarray:
-        """(labels, genes): whether a label with these targets knocks down the gene."""
-        return targeting(targets, list(zip(self.predictors.names, self.genes, strict=False)))
+    def targeted(self, target_names: Any) -> Any:
+        """(targets, genes), sparse: whether the target is the gene, under any guide name, prefix or gene id."""
+        aliases = list(zip(self.predictors.names, self.genes, strict=False))
+        if isinstance(target_names, list) and all(isinstance(each, frozenset) for each in target_names):
+            names = sorted(frozenset().union(*target_names))
+            return sharing(target_names, [[name] for name in names]) @ targeting(names, aliases).toarray()
+        return targeting(target_names, aliases)
+
+    def targets_response(self, target_names: Iterable[str]) -> sparse.csr_array:
+        """(targets, responses): likewise."""
+        aliases = [[name, lookup.partition(":")[2]] for name, lookup in zip(self.responses, self.lookups, strict=True)]
+        if (panel := self.response_genes) is not None:
+            for gene, response in enumerate(np.flatnonzero(self.kinds == "gene")):
+                aliases[response] += [panel.names[gene], panel.symbols[gene]]
+        return targeting(target_names, aliases)
 
     def describe(self) -> str:
         """How the data are read, in a few sentences."""
@@ -70,3 +84,6 @@ class Schema:
         if self.batches is not None:
             lines.append(f"{len(self.batches.names):,} batches of {where.batch_key!r} are levelled by their controls.")
         return " ".join(lines)
+
+
+Schema = Preprocessor

@@ -6,6 +6,7 @@ from functools import partial
 from typing import TypeVar
 
 import numpy as np
+from scipy import sparse
 
 from sc_cirrl._data._annotations import Annotations
 from sc_cirrl._data._batches import Levels
@@ -13,6 +14,8 @@ from sc_cirrl._data._storage._blocks import Block, dense
 from sc_cirrl._data._storage._matrix import Matrix
 from sc_cirrl._data._values._depth import DepthSummary, has_counts
 from sc_cirrl._data._values._reader import Reader
+from sc_cirrl._data._values._survey import Survey
+from sc_cirrl._data._values._transform import Scale
 
 Result = TypeVar("Result")
 
@@ -34,6 +37,8 @@ class Chunk:
     is_usable: np.ndarray
     #: What these data add to the squared error of each prediction, beyond the training cells'.
     added_variance: np.ndarray | None = None
+    #: (cells, responses): for an antibody, the median log count of its panel's others; 0 for any other response.
+    background: np.ndarray | None = None
 
     def with_variance(self, variance: np.ndarray) -> "Chunk":
         before = 0 if self.added_variance is None else self.added_variance
@@ -88,8 +93,41 @@ class Chunker:
             is_counted = has_counts(self.genes, cells, block, x @ np.ones(x.shape[1], np.float32))
         y[np.ix_(~is_counted, self.responses.is_in_block)] = np.nan
         y[~cells.is_selected] = np.nan
-        chunk = Chunk(cells.rows, x, depth, y, np.zeros(y.shape), is_counted & cells.is_selected)
+        chunk = Chunk(
+            cells.rows, x, depth, y, np.zeros(y.shape), is_counted & cells.is_selected, None, cells.background
+        )
         return chunk if self.levels is None else chunk.levelled(self.levels, cells.batch)
+
+
+@dataclass(frozen=True)
+class Thinning:
+    scale: Scale
+    is_gene: np.ndarray
+    is_normalised: bool
+
+    @classmethod
+    def of(cls, survey: Survey, is_gene: np.ndarray) -> "Thinning | None":
+        is_known = survey.scale.curve == "counts" or (survey.scale.curve != "unknown" and survey.is_sequencing)
+        return cls(survey.scale, is_gene, survey.is_normalised) if is_known and survey.scale.floor is None else None
+
+    def __call__(self, seed: int, cells: Annotations, block: Block) -> tuple[Annotations, Block]:
+        """Each cell has a generator of its own, so that the result does not depend on the blocks."""
+        linear, depth = sparse.csr_array(self.scale.undo(sparse.csr_array(block, copy=True))), cells.depth.copy()
+        for cell, row in enumerate(cells.rows):
+            rng, span = np.random.default_rng([seed, row]), np.arange(*linear.indptr[cell : cell + 2])
+            span = span[self.is_gene[linear.indices[span]] & (linear.data[span] > 0) & (linear.data[span] < 1e15)]
+            share, values = rng.uniform(0.2, 1), linear.data[span]
+            unit = values.min() if self.is_normalised and len(span) else 1
+            counts = np.maximum(np.rint(values / unit), 1).astype(np.int64)
+            kept = rng.binomial(counts, share)
+            linear.data[span] = values * kept / counts / (share if self.is_normalised else 1)
+            unseen = depth[cell] - counts.sum()
+            depth[cell] = kept.sum() + rng.binomial(int(unseen), share) if unseen >= 0 else depth[cell] * share
+        return replace(cells, depth=depth), self.scale.apply(linear)
+
+
+def _thinned_chunk(chunker: Callable, thinning: Thinning, seed: int, cells: Annotations, block: Block) -> Chunk:
+    return chunker(*thinning(seed, cells, block))
 
 
 def _apply(function: Callable[[Chunk], Result], chunker: Callable, cells: Annotations, block: Block) -> Result:
@@ -101,6 +139,14 @@ class Stream:
     matrix: Matrix
     cells: Annotations
     chunker: Callable[[Annotations, Block], Chunk]
+    #: How to thin the stored values, if counts can be had from them.
+    thinning: Thinning | None = None
+
+    def thinned(self, seed: int) -> "Stream | None":
+        """The same cells as if each had been sequenced to between a fifth and all of its depth."""
+        if self.thinning is None:
+            return None
+        return replace(self, chunker=partial(_thinned_chunk, self.chunker, self.thinning, seed))
 
     def map(self, function: Callable[[Chunk], Result], rows: np.ndarray | None = None) -> Iterator[Result]:
         """Yield `function(chunk)` in row order, for all cells or for those at these sorted positions."""

@@ -9,7 +9,7 @@ from sc_cirrl._data._applying._locating import find_responses, gene_source
 from sc_cirrl._data._applying._predictors import Predictors, survey_of
 from sc_cirrl._data._applying._scales import Match, match_scale
 from sc_cirrl._data._genes import Source, locate
-from sc_cirrl._data._responses import Response, read_values
+from sc_cirrl._data._responses import Response, read_background, read_values
 from sc_cirrl._data._schema import Locations, Schema
 from sc_cirrl._data._screen import Screen
 from sc_cirrl._data._stream import ResponseReader
@@ -87,6 +87,7 @@ def read_responses(
     responses, is_gene = find_responses(screen, schema, where), schema.kinds == "gene"
     genes = [response for response, marked in zip(responses, is_gene, strict=True) if marked]
     is_in_block = np.zeros(len(responses), bool)
+    cells = replace(cells, background=read_background(responses, len(cells)))
     if (panel := schema.response_genes) is None or not any(genes):
         return ResponseReader(is_in_block), _with_values(cells, schema, responses, np.arange(len(responses)))
     if any(gene and gene.place.kind == "raw" for gene in genes):

@@ -1,11 +1,12 @@
 """The steps from a screen and a stored schema to a stream of its cells."""
 
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from sc_cirrl._data._annotations import Annotations, annotate, evenly_spaced
+from sc_cirrl._data._annotations import Annotations, annotate, batch_categorical, evenly_spaced
 from sc_cirrl._data._applying._centring import refuse_own_centring
 from sc_cirrl._data._applying._imputing import Imputer, imputer_for
 from sc_cirrl._data._applying._levelling import batch_levels, levels_of_format_1
@@ -22,7 +23,7 @@ from sc_cirrl._data._profile import Profile
 from sc_cirrl._data._schema import Schema
 from sc_cirrl._data._screen import Screen
 from sc_cirrl._data._storage._blocks import Block
-from sc_cirrl._data._stream import Chunk, Chunker, ResponseReader, Stream
+from sc_cirrl._data._stream import Chunk, Chunker, ResponseReader, Stream, Thinning
 from sc_cirrl._utils._cluster import one_blas_thread
 from sc_cirrl._utils._messages import logger
 
@@ -38,8 +39,10 @@ class NewData:
     labels: Labels | None
     #: Arguments that open the same data again.
     locations: dict[str, Any]
-    #: Each cell's batch as a code.
-    batch: np.ndarray
+    #: A `pd.Categorical` or None.
+    batch: Any
+    #: Marks the model's genes that the data have. The others are 0 in `Chunk.x`.
+    is_present: np.ndarray
 
 
 @dataclass(frozen=True)
@@ -104,7 +107,7 @@ def _levels(data: _Opened, profile: Profile, loadings: np.ndarray) -> Levels:
     return Levels(np.zeros((1, len(data.present)), np.float32), np.zeros((1, len(variance))), variance[None])
 
 
-def _checked(data: _Opened, profile: Profile, loadings: np.ndarray) -> _Mender:
+def _checked(data: _Opened, profile: Profile, loadings: np.ndarray, *, quiet: bool = False) -> _Mender:
     """Hold the data against the training cells."""
     schema, predictors, survey = data.schema, data.predictors, data.predictors.survey
     chunk = data.chunker(data.stream.cells[survey.cells.rows], data.stream.matrix.read(survey.cells))
@@ -114,6 +117,9 @@ def _checked(data: _Opened, profile: Profile, loadings: np.ndarray) -> _Mender:
         refuse_own_centring(data.stream, x, profile.unlevelled, schema.locations.obsm)
     if predictors.match.is_converted:
         logger.info(f"These data are {survey.scale}. Converted them to the scale of the training data.")
+    if quiet:
+        levels = None if schema.batches is None else _levels(data, profile, loadings)
+        return _Mender(replace(data.chunker, levels=levels), None, None)
     imputer = imputer_for(schema.predictors, predictors.found, profile, loadings)
     shallowness = Shallowness.of(schema, profile, loadings, depth[:, 0]) if depth.size else None
     return _Mender(replace(data.chunker, levels=_levels(data, profile, loadings)), imputer, shallowness)
@@ -127,11 +133,7 @@ def _unchecked(data: _Opened) -> Chunker:
     return replace(data.chunker, levels=levels)
 
 
-@one_blas_thread()
-def open_new(
-    screen: Screen, schema: Schema, locations: dict[str, Any], loadings: np.ndarray, client: Any = None
-) -> NewData:
-    """`loadings` is the change in each predicted response, or without any in each latent, for a unit of each gene."""
+def _open(screen: Screen, schema: Schema, locations: dict[str, Any], client: Any) -> tuple[_Opened, NewData]:
     where = resolve_locations(screen, schema.locations, locations)
     labelling = new_labelling(screen, schema.labelling, locations)
     labels, n_cells = labelling.read(screen) if labelling else None, screen.adata.n_obs
@@ -145,7 +147,46 @@ def open_new(
     stream = Stream(predictors.source.matrix.on(client), cells, chunker)
     controls = np.flatnonzero(labels.codes == 0) if labels else np.empty(0, np.intp)
     data = _Opened(schema, predictors, chunker, stream, controls, batch_names)
-    stream = replace(
-        stream, chunker=_unchecked(data) if schema.profile is None else _checked(data, schema.profile, loadings)
+    return data, NewData(
+        stream,
+        labelling or schema.labelling,
+        labels,
+        asdict(where),
+        cells.batch,
+        predictors.found[: len(schema.genes)] >= 0,
     )
-    return NewData(stream, labelling or schema.labelling, labels, asdict(where), cells.batch)
+
+
+@one_blas_thread()
+def open_new(
+    screen: Screen, schema: Schema, locations: dict[str, Any], loadings: np.ndarray, client: Any = None
+) -> NewData:
+    """`loadings` is the change in each predicted response, or without any in each latent, for a unit of each gene."""
+    data, new = _open(screen, schema, locations, client)
+    chunker = _unchecked(data) if schema.profile is None else _checked(data, schema.profile, loadings)
+    return replace(new, stream=replace(new.stream, chunker=chunker))
+
+
+def _widened(chunker: Chunker, is_present: np.ndarray, cells: Annotations, block: Block) -> Chunk:
+    chunk = chunker(cells, block)
+    if is_present.all():
+        return chunk
+    x = np.zeros((len(chunk.x), len(is_present)), np.float32)
+    x[:, is_present] = chunk.x
+    return replace(chunk, x=x)
+
+
+@one_blas_thread()
+def open_screen(screen: Screen, preprocessor: Schema, locations: dict[str, Any], client: Any = None) -> NewData:
+    """Read new data as the training data were read. Genes that they lack are 0 in `Chunk.x`."""
+    data, new = _open(screen, preprocessor, locations, client)
+    if preprocessor.profile is None:
+        chunker = _unchecked(data)
+    else:
+        nothing = np.zeros((len(preprocessor.genes), max(len(preprocessor.responses), 1)))
+        chunker = _checked(data, preprocessor.profile, nothing, quiet=True).chunker
+    thinning = Thinning.of(data.predictors.survey, data.predictors.source.columns.is_gene)
+    if preprocessor.predictors.transform.output.curve == "counts":
+        thinning = None
+    stream = replace(new.stream, chunker=partial(_widened, chunker, new.is_present), thinning=thinning)
+    return replace(new, stream=stream, batch=batch_categorical(new.batch, data.batch_names))

@@ -6,7 +6,7 @@ from collections.abc import Collection
 import numpy as np
 from scipy.cluster.hierarchy import DisjointSet
 
-from sc_cirrl._data._labels import Labelling, Labels, targeting
+from sc_cirrl._data._labels import Labelling, Labels, sharing
 from sc_cirrl._utils._cells import Folds
 from sc_cirrl._utils._messages import listing, logger, suggestion
 
@@ -54,7 +54,7 @@ def _families(sets: TargetSets) -> np.ndarray:
 
 
 def _sharing_a_target(sets: TargetSets, scored: TargetSets) -> np.ndarray:
-    return targeting(sets, [frozenset().union(*scored)])[:, 0]
+    return sharing(sets, [frozenset().union(*scored)])[:, 0]
 
 
 def _affordable(sets: TargetSets, candidates: np.ndarray) -> np.ndarray:

@@ -7,8 +7,8 @@ import numpy as np
 from sc_cirrl._data._batches import Batches
 from sc_cirrl._data._problem import Problem
 from sc_cirrl._data._profile import Profile, Unlevelled
-from sc_cirrl._data._schema import Locations, Schema
-from sc_cirrl._data._stream import Chunker, ResponseReader, Stream
+from sc_cirrl._data._schema import Locations, Preprocessor
+from sc_cirrl._data._stream import Chunker, ResponseReader, Stream, Thinning
 from sc_cirrl._data._training._audit import audit_leaks, audit_responses
 from sc_cirrl._data._training._footprint import require_room
 from sc_cirrl._data._training._readers import Readers, choose_readers
@@ -26,10 +26,16 @@ class Prepared:
 
     sample: Cells
     split: Split
-    schema: Schema
+    preprocessor: Preprocessor
     #: (folds + 1, genes): the genes that screening chose without each fold, and lastly with all cells.
     is_allowed: np.ndarray
     stream: Stream
+    #: (environments, responses): the perturbations of a response's own gene, which other genes cannot explain.
+    is_own: np.ndarray
+
+    @property
+    def schema(self) -> Preprocessor:
+        return self.preprocessor
 
 
 def _load(sample: Sample, chunker: Chunker, y: np.ndarray) -> Cells:
@@ -86,7 +92,7 @@ def prepare(problem: Problem, is_held: np.ndarray, supervised: bool, rng: int) -
     audit_leaks(problem, readers, sample, cells, panel.symbols)
     batches = _level(problem, cells, sample.cells.batch)
 
-    schema = Schema(
+    schema = Preprocessor(
         labelling=problem.labelling,
         locations=_locations(problem, readers),
         uses_raw=problem.layout.uses_raw,
@@ -104,4 +110,9 @@ def prepare(problem: Problem, is_held: np.ndarray, supervised: bool, rng: int) -
     logger.info(schema.describe())
     if batches is not None and problem.batch_names is not None:
         chunker = replace(chunker, levels=batches.levels(problem.batch_names))
-    return Prepared(cells, sample.split, schema, choice.is_allowed, Stream(sample.whole_matrix, readers.cells, chunker))
+    thinning = Thinning.of(readers.normaliser.survey, problem.layout.source.columns.is_gene)
+    stream = Stream(
+        sample.whole_matrix, readers.cells, chunker, None if problem.selection.transform == "none" else thinning
+    )
+    is_own = problem.targets_response[sample.split.table["split"].isin(["control", "train"]).to_numpy()]
+    return Prepared(cells, sample.split, schema, choice.is_allowed, stream, is_own)
