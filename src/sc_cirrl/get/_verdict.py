@@ -6,23 +6,24 @@ from sc_cirrl._utils._messages import listing
 from sc_cirrl.get._summary import CLOSE, check_comparison, errors_by_method, summary
 
 _NOT_BEATEN = ("better than cirrl", "not clearly better", "as good as cirrl")
+_UNSURE = "not clearly worse"
+_WORDS = {verdict: verdict.capitalize() for verdict in (*_NOT_BEATEN, "failed")} | {_UNSURE: "Worse, perhaps by chance"}
 _MAX_LINES = 5
 
 
-def _findings(verdicts: pd.Series, errors: pd.Series) -> str:
-    """Name the baselines that are not clearly worse, with their error over ours where it differs."""
+def _finding(subject: str, verdicts: pd.Series, errors: pd.Series) -> str:
+    """Our error, and how it stands beside the baselines'. Those that are clearly worse go unnamed."""
     verdicts = verdicts.drop([OURS, OURS_POOLED, NOISE_FLOOR], errors="ignore")
-    ratios = errors / errors[OURS]
     names = {
         name: f"{name} ({ratio:.2g} times the error)" if abs(ratio - 1) > CLOSE else name
-        for name, ratio in ratios.items()
+        for name, ratio in (errors / errors[OURS]).items()
     }
-    findings = [
-        f"{verdict.capitalize()}: {', '.join(str(names[name]) for name in verdicts.index[verdicts == verdict])}."
-        for verdict in (*_NOT_BEATEN, "not clearly worse", "failed")
-        if (verdicts == verdict).any()
-    ]
-    return " ".join(findings or ["It beats every baseline."] * (len(verdicts) > 0))
+    named = {verdict: ", ".join(str(names[name]) for name in own.index) for verdict, own in verdicts.groupby(verdicts)}
+    finding = f"{subject}, cirrl's mean squared error is {errors[OURS]:.3g}"
+    if named and named.keys() <= {"worse than cirrl", _UNSURE}:
+        doubt = f", though against {named[_UNSURE]} that may be chance" if _UNSURE in named else ""
+        return f"{finding}, lower than every baseline's{doubt}."
+    return " ".join([f"{finding}.", *(f"{words}: {named[kind]}." for kind, words in _WORDS.items() if kind in named)])
 
 
 def _beats_mean(result: pd.DataFrame) -> bool:
@@ -32,13 +33,12 @@ def _beats_mean(result: pd.DataFrame) -> bool:
 def _line(response: str, rows: pd.DataFrame) -> str:
     result, n_targets = summary(rows), len(errors_by_method(rows))
     parts = [
-        f"{response}: cirrl's mean MSE is {result.loc[OURS, 'mean_mse']:.4g} over {n_targets:,} unseen perturbations.",
+        f"{response}, over {n_targets:,} unseen perturbation{'s' * (n_targets != 1)}.",
         "" if _beats_mean(result) else "The mean is not beaten: predicting a constant does as well.",
-        _findings(result["verdict"], result["mean_mse"]),
+        _finding("For single cells", result["verdict"], result["mean_mse"]),
     ]
     if "effect_mse" in result:
-        parts += [f"On their effects its squared error is {result.loc[OURS, 'effect_mse']:.3g}."]
-        parts += [_findings(result["effect_verdict"], result["effect_mse"])]
+        parts.append(_finding("For whole perturbations' effects", result["effect_verdict"], result["effect_mse"]))
     return " ".join(filter(None, parts))
 
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from os.path import commonprefix
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
@@ -13,15 +15,8 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 # Okabe and Ito's colours, which stay distinct for colour-blind readers.
-BLUE, ORANGE, GREEN, RED, PURPLE, SKY, GOLD = (
-    "#0072B2",
-    "#E69F00",
-    "#009E73",
-    "#D55E00",
-    "#CC79A7",
-    "#56B4E9",
-    "#8C6D1F",
-)
+BLUE, ORANGE, GREEN, RED = "#0072B2", "#E69F00", "#009E73", "#D55E00"
+PURPLE, SKY, GOLD = "#CC79A7", "#56B4E9", "#8C6D1F"
 GREY, INK = "#8A8A8A", "#222222"
 PALETTE = (BLUE, ORANGE, GREEN, RED, PURPLE, SKY, GOLD, INK)
 _MAX_LABEL = 28
@@ -45,9 +40,31 @@ def documented(function: Plot) -> Plot:
     return function
 
 
+def _cut(text: str, start: int) -> str:
+    """The beginning of `text`, and as much from `start` on as fits."""
+    head = _MAX_LABEL // 2
+    start, size = max(start, head), _MAX_LABEL - head - 1
+    return text[:head] + "…" * (start > head) + text[start : start + size] + "…" * (start + size < len(text))
+
+
 def short(label: object) -> str:
+    """A label that stands alone, without its middle if it is long."""
     text = str(label)
-    return text if len(text) <= _MAX_LABEL else f"{text[: _MAX_LABEL - 1]}…"
+    return text if len(text) <= _MAX_LABEL else _cut(text, len(text) - _MAX_LABEL // 2 + 1)
+
+
+def short_labels(labels: Iterable[object]) -> list[str]:
+    """Labels that are drawn together. Those that would look alike show where they differ, or else are left whole."""
+    texts = [str(label) for label in labels]
+    alike = defaultdict(set)
+    for text in texts:
+        alike[short(text)].add(text)
+    shown = {}
+    for cut, group in alike.items():
+        start = len(commonprefix(list(group))) - _MAX_LABEL // 4  # noqa: RUF071 - these are no paths
+        shown |= {text: cut if len(group) == 1 else _cut(text, start) for text in group}
+    uses = Counter(shown.values())
+    return [shown[text] if uses[shown[text]] == 1 else text for text in texts]
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import pandas as pd
 
 from sc_cirrl._pipeline._scoring import NOISE_FLOOR, OURS, OURS_POOLED
 from sc_cirrl.get._summary import errors_by_method, one_response
-from sc_cirrl.pl._canvas import BLUE, GREEN, GREY, INK, PALETTE, RED, Canvas, documented, short
+from sc_cirrl.pl._canvas import BLUE, GREEN, GREY, INK, PALETTE, RED, Canvas, documented, short, short_labels
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -65,7 +65,7 @@ def _by_method(canvas: Canvas, mse: pd.DataFrame, paired: bool) -> None:
             fontsize="x-small",
             va="center",
         )
-    canvas.ax.set_yticks(range(values.shape[1]), [short(method) for method in values])
+    canvas.ax.set_yticks(range(values.shape[1]), short_labels(values))
     if paired:
         canvas.ax.axvline(0, color=BLUE, linewidth=1)
     else:
@@ -96,7 +96,7 @@ def _by_gamma(canvas: Canvas, rows: pd.DataFrame, fixed: pd.DataFrame, paired: b
         canvas.ax.axhline(0, color=BLUE, linewidth=1)
     else:
         canvas.error_axis(np.concatenate(drawn))
-    canvas.legend([*boxes.values(), *marks], [*map(short, boxes), "mean", "worst"])
+    canvas.legend([*boxes.values(), *marks], [*short_labels(boxes), "mean", "worst"])
 
 
 @documented

@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from sc_cirrl.pl._canvas import Canvas, short
+from sc_cirrl.pl._canvas import Canvas, short_labels
 
 _MAX_LABELS = 50
 #: Turning each branch to face its nearest neighbour takes cubic time.
@@ -45,8 +45,8 @@ def draw_heat_map(canvas: Canvas, table: pd.DataFrame, *, limit: float, legend: 
     colours = colormaps["RdBu_r"].with_extremes(bad="0.8")
     image = ax.imshow(values, cmap=colours, vmin=-limit, vmax=limit, aspect="auto", interpolation_stage="data")
     rows, columns = (_labelled(np.nansum(values**2, axis=axis)) for axis in (1, 0))
-    ax.set_yticks(rows, [short(label) for label in table.index[rows]], fontsize="x-small")
-    ax.set_xticks(columns, [short(label) for label in table.columns[columns]], fontsize="x-small", rotation=90)
+    ax.set_yticks(rows, short_labels(table.index[rows]), fontsize="x-small")
+    ax.set_xticks(columns, short_labels(table.columns[columns]), fontsize="x-small", rotation=90)
     ax.spines[:].set_visible(False)
     ax.tick_params(length=2)
     ax.figure.colorbar(image, cax=ax.inset_axes((1.03, 0.25, 0.03, 0.5)), label=legend)
