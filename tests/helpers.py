@@ -46,8 +46,9 @@ def assert_same_predictions(first, second):
 
 
 def assert_same_model(first, second):
-    for stage in ("weights", "predictor"):
-        np.testing.assert_equal(first.uns["cirrl"][stage], second.uns["cirrl"][stage])
+    for stage in ("encoder", "decoder"):
+        np.testing.assert_equal(*(adata.uns["cirrl"]["representation"][stage] for adata in (first, second)))
+    np.testing.assert_equal(first.uns["cirrl"]["predictor"], second.uns["cirrl"]["predictor"])
     np.testing.assert_allclose(first.uns["cirrl"]["coef"], second.uns["cirrl"]["coef"], atol=1e-5)
     assert first.uns["cirrl"]["gamma"] == second.uns["cirrl"]["gamma"]
 

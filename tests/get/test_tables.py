@@ -4,6 +4,7 @@ import pytest
 from helpers import assert_refused, fit
 
 from sc_cirrl import get, sim, tl
+from sc_cirrl._pipeline._comparing import Compared
 from sc_cirrl._store import read_result
 
 
@@ -95,8 +96,12 @@ def test_the_worst_case_is_shown_only_where_its_condition_holds(fitted):
 
 def test_predicting_the_training_cells_keeps_them_left_out(fitted):
     result, again = read_result(fitted, None), read_result(tl.predict(fitted, fitted, copy=True), None)
-    np.testing.assert_allclose(again.left_out, result.left_out, atol=1e-4)
-    mse = pd.Series((result.left_out - result.observed)[:, 0] ** 2).groupby(result.env.astype(str)).mean()
+    blind, blind_again = (Compared.of(cells, 10).blind(result.model.heads) for cells in (result, again))
+    np.testing.assert_allclose(blind_again, blind, atol=1e-4)
+    left_out = result.left_out_score[:, 0] + result.model.heads[0].intercept_by_fit[result.fold]
+    mse = (
+        pd.Series((left_out - result.observed[:, 0]) ** 2).groupby(result.env.astype(str)).mean().drop("non-targeting")
+    )
     errors = get.errors(fitted).loc[mse.index]
     np.testing.assert_allclose(mse, errors["left_out_mse"].fillna(errors["mse"]), rtol=1e-5)
 

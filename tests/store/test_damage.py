@@ -25,7 +25,9 @@ def damaged(entry, parents):
 def test_every_missing_or_misshapen_part_is_named(fitted):
     for parents, name in leaves(stored := fitted.uns["cirrl"]):
         adata, part = damaged(stored, parents)
-        if np.ndim(value := part.pop(name)) and len(value) and name != "contents":
+        if (value := part.pop(name)) is None or parents[:1] == ("reading",):
+            continue  # the first is put back, and the second is about the cells
+        if np.ndim(value) and len(value) and name != "contents":
             part[name] = value[1:]
         with pytest.raises(ValueError, match=f"damaged.*{'/'.join([*parents, name])}"):
             get.risk_bound(adata)

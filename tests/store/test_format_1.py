@@ -47,7 +47,7 @@ def test_a_migrated_model_is_saved_in_the_present_format_and_predicts_the_same(s
     get.model(stored).write_h5ad(tmp_path / "model.h5ad")
     new = tl.predict(stored, model := ad.read_h5ad(tmp_path / "model.h5ad"), copy=True)
     for key in stored.uns["expected"]:
-        assert model.uns[key]["format_version"] == 2
+        assert model.uns[key]["format_version"] == 3
         np.testing.assert_allclose(new.obs[f"{key}_pred"], stored.obs[f"{key}_pred"], atol=1e-5)
 
 

@@ -191,7 +191,7 @@ def test_keys_and_copies(counts):
 
 
 def test_a_sample_trains_the_encoder_and_all_cells_the_head(counts):
-    sizes = fit(counts, max_cells=300).uns["cirrl"]["regression"]["sums"]["of_latents"][0, :, 0, 0]
+    sizes = fit(counts, max_cells=300).uns["cirrl"]["heads"]["n_cells"]
     assert sizes.sum() == 1500
 
 

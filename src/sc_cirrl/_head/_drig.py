@@ -18,25 +18,23 @@ def check_gamma(gamma: object) -> None:
         raise ValueError(f"`gamma` must be 'auto' or a finite number, 0 or more, not {gamma!r}.")
 
 
+def about(origin: np.ndarray, moments: np.ndarray) -> np.ndarray:
+    """From raw moments of (1, values) to the second moments of the values about `origin`."""
+    shift = np.column_stack([-origin, np.eye(len(origin))])
+    return shift @ moments @ shift.T
+
+
 @dataclass(frozen=True)
 class Drig:
     """The problem min_b (−b, 1)ᵀ M (−b, 1), with M = (1 − γ) control + γ pooled."""
 
     control: np.ndarray
     pooled: np.ndarray
-    #: A ridge penalty, relative to each input's pooled moment, towards predicting with one input alone.
-    shrinkage: float = 0.0
-    #: That input, which is itself a prediction.
-    anchor: int = -1
-
-    @cached_property
-    def _penalty(self) -> np.ndarray:
-        return self.shrinkage * np.diag(np.diag(self.pooled)[:-1])
 
     @cached_property
     def _basis(self) -> tuple[np.ndarray, np.ndarray]:
         """Directions in which the curvature is 1 + (γ − 1) · growth, and their growth."""
-        white = whitener(self.pooled[:-1, :-1] + self._penalty)
+        white = whitener(self.pooled[:-1, :-1])
         growth, vectors = np.linalg.eigh(white.T @ (self.pooled - self.control)[:-1, :-1] @ white)
         return white @ vectors, growth
 
@@ -53,14 +51,16 @@ class Drig:
     def moment(self, gamma: float) -> np.ndarray:
         return (1 - gamma) * self.control + gamma * self.pooled
 
+    def path(self, gammas: np.ndarray) -> np.ndarray:
+        """The minimiser at each γ, as (gammas, inputs), or NaN where the loss has no minimum."""
+        (basis, growth), gammas = self._basis, gammas[:, None]
+        curvature = 1 + (gammas - 1) * growth
+        cross = (1 - gammas) * self.control[:-1, -1] + gammas * self.pooled[:-1, -1]
+        coef = (cross @ basis / np.where(curvature > 1e-9, curvature, np.inf)) @ basis.T
+        return np.where((gammas > 1) & (curvature.min(axis=1, keepdims=True, initial=1) <= 0), np.nan, coef)
+
     def coef(self, gamma: float) -> np.ndarray:
-        """The minimiser, or NaN where the loss has no minimum."""
-        basis, growth = self._basis
-        curvature = 1 + (gamma - 1) * growth
-        if gamma > 1 and curvature.min(initial=1) <= 0:
-            return np.full(len(basis), np.nan)
-        cross = (1 - gamma) * self.control[:-1, -1] + gamma * self.pooled[:-1, -1] + self._penalty[:, self.anchor]
-        return basis @ (cross @ basis / np.where(curvature > 1e-9, curvature, np.inf))
+        return self.path(np.array([gamma]))[0]
 
     @property
     def has_worst_case(self) -> bool:

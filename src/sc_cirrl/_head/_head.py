@@ -1,150 +1,164 @@
-"""One response's head: its coefficients at any γ, and its errors on the perturbations that it has not seen."""
+"""One response's head as it is stored: its coefficients at any γ, and its errors on perturbations it had not seen."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
+from scipy.special import stdtrit
 
-from sc_cirrl._head._drig import Drig
-from sc_cirrl._head._sums import about
-from sc_cirrl._utils._cells import Folds
+from sc_cirrl._head._drig import GAMMAS, Drig, about
+
+#: A gain under this share of the error is no reason to prefer anything, however certain it is.
+NEGLIGIBLE_GAIN = 0.005
+#: Left-out scores come from one network and predictions from five, which flatters any head that leans on the latents.
+_GAIN_OVER_SCORE = 0.05
+#: With too few targets to be sure, the mean counts as beaten by a gain this large.
+_EVIDENT_GAIN = 0.1
+#: In directions where training hardly shifted, this share of the controls' variance stands in for the shift.
+_SHIFT_FLOOR = 0.1
+
+
+def clearly_best(errors: np.ndarray, least_gain: float = NEGLIGIBLE_GAIN) -> int:
+    """The best row of (candidates, targets), once each is charged its margin of error against the first."""
+    usable = np.isfinite(errors).all(axis=1)
+    if errors.shape[1] < 3 or not usable[0]:
+        return 0
+    gaps = errors[usable] - errors[0]
+    charged = gaps.mean(1) + stdtrit(errors.shape[1] - 1, 0.975) * gaps.std(1, ddof=1) / np.sqrt(errors.shape[1])
+    is_clear = charged.min() < -least_gain * errors[0].mean()
+    return int(np.flatnonzero(usable)[charged.argmin()]) if is_clear else 0
 
 
 @dataclass(frozen=True)
 class Head:
-    """A regression of the response on (latents, score). Environment 0 is the controls."""
+    """A regression of the response on the inputs (latents, score). Environment 0 is the controls.
 
-    #: Each environment's sums of products of (1, latents, score, response), with the score of a model blind to it.
-    sums: np.ndarray
-    #: The sums that the coefficients are fitted to. They differ only in a model of format 1.
-    fitted_sums: np.ndarray
-    folds: Folds
-    #: Each environment's weight in the fit; 0 for one that takes no part.
-    weights: np.ndarray
-    #: The environments whose errors stand for those of a new perturbation.
-    is_typical: np.ndarray
+    The head in use is DRIG's at `gamma`, or else the default: the score alone or, where there is none, the pooled
+    regression. Arrays by fit have a row without each fold of perturbations, and a last one with all of them.
+    """
+
+    #: The controls' means of (inputs, response), and by fit DRIG's control and pooled moments about them.
+    origin: np.ndarray
+    moments: np.ndarray
+    #: By fit, the default's coefficients, and its intercept beyond the one that centres the controls.
+    default_coef: np.ndarray
+    default_level: np.ndarray
+    #: The values of γ at which errors are kept. Those in between are interpolated, as an environment's sums of
+    #: products would take a hundred times the room.
+    knots: np.ndarray
+    #: At each knot, and lastly for the default: each environment's left-out MSE, and the risk of Proposition 1.
+    mse_table: np.ndarray
+    risk_table: np.ndarray
+    #: Whether that proposition's condition holds, for DRIG and for the default.
+    risk_holds: np.ndarray
+    #: Axes in which the controls' inputs are white, and what the training shifts add to the variance along each.
+    shift_axes: np.ndarray
+    shift_growth: np.ndarray
+    #: For each environment: its measured cells, the MSE of the other folds' mean, and whether it targets the response.
+    n_cells: np.ndarray
+    mse_of_mean: np.ndarray
+    is_own: np.ndarray
+    #: Guides of one target share a number. It is −1 where the errors do not stand for a new perturbation's.
+    target: np.ndarray
+    max_gamma: float
+    uses_score: bool
     gamma: float = 1.0
-    #: See `Drig`.
-    shrinkage: float = 0.0
-    anchor: int = -1
-    #: Whether the intercept allows for a residual that the perturbations share. Otherwise it centres the controls.
-    follows_perturbed: bool = False
+    is_default: bool = True
+
+    def at(self, gamma: float | str) -> "Head":
+        """DRIG's head at this γ. With "auto" it is the default, unless some stable γ is clearly better."""
+        if not isinstance(gamma, str):
+            if gamma > self.max_gamma:
+                raise ValueError(
+                    f"gamma={gamma:g} is too large for these latents: the perturbed cells vary less than the controls "
+                    "in some direction, so the loss flattens and then has no minimum. "
+                    f"The largest stable value is {self.max_gamma:g}."
+                )
+            return replace(self, gamma=float(gamma), is_default=False)
+        heads = [replace(self, gamma=1.0, is_default=True), *map(self.at, GAMMAS[self.max_gamma >= GAMMAS])]
+        errors = np.array([head.target_mse for head in heads])
+        return heads[clearly_best(errors, _GAIN_OVER_SCORE if self.uses_score else NEGLIGIBLE_GAIN)]
+
+    @cached_property
+    def coef_by_fit(self) -> np.ndarray:
+        """(fits, inputs), with NaN where a fold's loss has no minimum."""
+        if self.is_default:
+            return self.default_coef
+        return np.array([Drig(*moments).coef(self.gamma) for moments in self.moments])
 
     @property
-    def sizes(self) -> np.ndarray:
-        return self.sums[:, 0, 0]
+    def centring_by_fit(self) -> np.ndarray:
+        """The intercepts that leave the training controls no mean residual."""
+        return self.origin[-1] - self.coef_by_fit @ self.origin[:-1]
 
     @property
-    def control_mean(self) -> np.ndarray:
-        """Of (latents, score, response)."""
-        return self.fitted_sums[0, 0, 1:] / self.sizes[0]
+    def intercept_by_fit(self) -> np.ndarray:
+        return self.centring_by_fit + self.is_default * self.default_level
 
-    def _problems(self, sums: np.ndarray, weights: np.ndarray) -> list[Drig]:
-        """DRIG's problem for each row of environment weights."""
-        shares = weights / weights.sum(1, keepdims=True) / np.maximum(self.sizes, 1)
-        origin = sums[0, 0, 1:] / self.sizes[0]
-        control = about(origin, sums[0] / self.sizes[0])
-        return [
-            Drig(control, pooled, self.shrinkage, self.anchor)
-            for pooled in about(origin, np.tensordot(shares, sums, 1))
-        ]
-
-    @cached_property
-    def problem(self) -> Drig:
-        return self._problems(self.fitted_sums, self.weights[None])[0]
-
-    @cached_property
-    def _fold_problems(self) -> list[Drig]:
-        return self._problems(self.fitted_sums, self.weights * ~self.folds.is_hidden)
-
-    def at(self, gamma: float) -> "Head":
-        """The same head at another γ. It shares the factorisations, which do not depend on γ."""
-        head = replace(self, gamma=float(gamma))
-        vars(head).update(problem=self.problem, _fold_problems=self._fold_problems)
-        return head
-
-    def require_stable(self) -> None:
-        if self.gamma > (limit := self.problem.max_gamma):
-            raise ValueError(
-                f"gamma={self.gamma:g} is too large for these latents: the perturbed cells vary less than the controls "
-                "in some direction, so the loss flattens and then has no minimum. "
-                f"The largest stable value is {limit:g}."
-            )
-
-    @cached_property
+    @property
     def coef(self) -> np.ndarray:
-        """On (latents, score)."""
-        self.require_stable()
-        return self.problem.coef(self.gamma)
+        return self.coef_by_fit[-1]
 
     @property
     def intercept(self) -> float:
-        return float(
-            self.control_mean[-1] - self.control_mean[:-1] @ self.coef + self._level(self.coef, self.is_typical)
-        )
-
-    def _level(self, coef: np.ndarray, is_seen: np.ndarray) -> float:
-        """The targets' mean residual less the controls', shrunk to 0 within two standard errors.
-
-        The controls may be few, or differ from all perturbed cells in a way that the genes do not show.
-        """
-        if not self.follows_perturbed:
-            return 0.0
-        residuals = self.sums[:, 0, 1:] @ np.append(-coef, 1) / np.maximum(self.sizes, 1)
-        shifts = replace(self, is_typical=is_seen).by_target(residuals - residuals[0])
-        if len(shifts) < 3 or not shifts.mean():
-            return 0.0
-        return shifts.mean() * max(0, 1 - 4 * shifts.var(ddof=1) / len(shifts) / shifts.mean() ** 2)
-
-    @cached_property
-    def _fold_coef(self) -> np.ndarray:
-        """The coefficients without each fold, and lastly with all. NaN where that loss has no minimum."""
-        return np.array([problem.coef(self.gamma) for problem in [*self._fold_problems, self.problem]])
+        return float(self.intercept_by_fit[-1])
 
     @property
-    def left_out_coef(self) -> np.ndarray:
-        """For each environment, the coefficients fitted without its fold."""
-        return self._fold_coef[self.folds.scored_in]
+    def is_trained(self) -> np.ndarray:
+        """Mark the environments that this head learnt from."""
+        return (self.n_cells > 0) & ~(self.is_own & self.is_default)
 
-    @cached_property
-    def left_out_intercept(self) -> np.ndarray:
-        mean, is_seen = (
-            self.sums[0, 0, 1:] / self.sizes[0],
-            [*(self.is_typical & ~self.folds.is_hidden), self.is_typical],
-        )
-        levels = [self._level(coef, own) for coef, own in zip(self._fold_coef, is_seen, strict=True)]
-        return (mean[-1] - self._fold_coef @ mean[:-1] + levels)[self.folds.scored_in]
+    def _in_use(self, table: np.ndarray) -> np.ndarray:
+        if self.is_default:
+            return table[-1].astype(float)
+        upper = min(int(np.searchsorted(self.knots, self.gamma)), len(self.knots) - 1)
+        if self.knots[upper] <= self.gamma:
+            return table[upper].astype(float)
+        share = (self.gamma - self.knots[upper - 1]) / (self.knots[upper] - self.knots[upper - 1])
+        return (1 - share) * table[upper - 1].astype(float) + share * table[upper]
 
-    @cached_property
-    def left_out(self) -> tuple[np.ndarray, np.ndarray]:
-        """Each environment's MSE and mean residual when no stage has seen its response; NaN if that is unknown."""
-        residual = np.column_stack([-self.left_out_intercept, -self.left_out_coef, np.ones(len(self.sums))])
-        is_scored = (self.sizes > 0) & np.append(True, self.folds.scored_in[1:] >= 0)
-        products = (self.sums @ residual[..., None])[..., 0] / np.maximum(self.sizes, 1)[:, None]
-        mse = np.nan_to_num((products * residual).sum(1), nan=np.inf, posinf=np.inf)
-        return np.where(is_scored, mse, np.nan), np.where(is_scored, products[:, 0], np.nan)
+    @property
+    def left_out_mse(self) -> np.ndarray:
+        """Each environment's MSE when no stage has seen its response; NaN if that is unknown."""
+        return self._in_use(self.mse_table)
 
     def by_target(self, values: np.ndarray) -> np.ndarray:
-        """Average the typical environments' values over each target's cells: its guides are one perturbation."""
-        targets, sizes = self.folds.target[self.is_typical], self.sizes[self.is_typical]
-        n_cells = np.bincount(targets, sizes)
-        return np.bincount(targets, sizes * values[self.is_typical])[n_cells > 0] / n_cells[n_cells > 0]
+        """Average the environments' values over each target's cells: its guides are one perturbation."""
+        return mean_by_target(values, self.target, self.n_cells)
 
     @property
     def target_mse(self) -> np.ndarray:
         """Each target's left-out MSE. Bounds, verdicts and the choice of γ all rest on these."""
-        return self.by_target(self.left_out[0])
+        return self.by_target(self.left_out_mse)
 
     @property
-    def target_mse_of_mean(self) -> np.ndarray:
-        """The same for predicting the mean response of the environments in the other folds."""
-        mean, square = (self.sums[:, row, -1] / np.maximum(self.sizes, 1) for row in (0, -1))
-        is_seen = (self.is_typical | (np.arange(len(mean)) == 0)) & ~self.folds.is_hidden
-        others = (is_seen @ mean / is_seen.sum(1))[self.folds.scored_in]
-        return self.by_target(square - 2 * others * mean + others**2)
+    def beats_mean(self) -> bool:
+        ours, of_mean = self.target_mse, self.by_target(self.mse_of_mean)
+        if not ours.sum() < of_mean.sum():
+            return False
+        # Each error as a share of the two, so that one strong perturbation does not hide the rest.
+        is_clear = clearly_best(np.array([of_mean, ours]) / (of_mean + ours)) == 1
+        return bool(is_clear or ours.sum() < (1 - _EVIDENT_GAIN) * of_mean.sum())
 
     def worst_case(self) -> tuple[float, bool]:
         """The largest MSE over the shifts of Proposition 1, and whether its condition holds."""
-        problem, residual = self._problems(self.sums, self.weights[None])[0], np.append(-self.coef, 1)
-        is_centred = not self._level(self.coef, self.is_typical)
-        return float(residual @ problem.moment(self.gamma) @ residual), is_centred and problem.has_worst_case
+        return float(self._in_use(self.risk_table)), bool(self.risk_holds[int(self.is_default)])
+
+    def spread(self) -> tuple[float, float]:
+        """The mean squares of the training cells' predictions and responses, about the controls' mean."""
+        pooled = self.moments[-1, 1]
+        return float(self.coef @ pooled[:-1, :-1] @ self.coef), float(pooled[-1, -1])
+
+    def covering_gamma(self, sums: np.ndarray) -> np.ndarray:
+        """For each group's sums of (1, inputs), the least γ whose set of shifts holds it, allowing for sampling."""
+        is_kept = self.shift_axes.any(axis=0)
+        axes, spread = self.shift_axes[:, is_kept], np.sqrt(np.maximum(self.shift_growth[is_kept], _SHIFT_FLOOR))
+        by_chance = (1 + np.sqrt(len(spread) / sums[:, :1, :1])) ** 2
+        excess = axes.T @ about(self.origin[:-1], sums / sums[:, :1, :1]) @ axes - by_chance * np.eye(len(spread))
+        return np.linalg.eigvalsh(excess / np.outer(spread, spread)).max(1, initial=0)
+
+
+def mean_by_target(values: np.ndarray, target: np.ndarray, n_cells: np.ndarray) -> np.ndarray:
+    is_counted = target >= 0
+    sizes = np.bincount(target[is_counted], n_cells[is_counted])
+    return np.bincount(target[is_counted], n_cells[is_counted] * values[is_counted])[sizes > 0] / sizes[sizes > 0]

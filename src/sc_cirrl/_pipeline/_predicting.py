@@ -1,18 +1,20 @@
-"""A fitted model applied to another screen."""
+"""A fitted model applied to another screen, with what that screen's differences add to its errors."""
 
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
-import pandas as pd
+from scipy import sparse
 
-from sc_cirrl._data import Labels, NewData, Screen, open_new
-from sc_cirrl._head import excess_error
-from sc_cirrl._pipeline._encoding import Encoded, LabelSums, Stages, encode, require_room_for_results
-from sc_cirrl._store import Model, Result, check_writable, find, find_all, read_model, read_result
+from sc_cirrl._data import Labels, Screen, open_screen
+from sc_cirrl._head import excess_error, stand_in_ratio
+from sc_cirrl._pipeline._encoding import Pass, Reference, Stages, require_room_for_results
+from sc_cirrl._store import Model, Reading, Result, check_writable, find_all, read_model
 from sc_cirrl._utils._cluster import one_blas_thread
 from sc_cirrl._utils._messages import listing, logger
+
+#: The share of a prediction's variance that may be lost with missing genes.
+_MAX_LOST = 0.2
 
 
 def models_for(new: Any, reference: Any, key: str | None, modality: str | None) -> tuple[Screen, dict[str, Model]]:
@@ -26,70 +28,78 @@ def models_for(new: Any, reference: Any, key: str | None, modality: str | None) 
     return screen, models
 
 
-def _open(screen: Screen, model: Model, locations: dict[str, Any], client: Any) -> NewData:
-    """Open the data, with each gene's weight in the model, by which a missing one is judged."""
-    loadings = model.loadings.of_latents
-    if model.responses:
-        coef, score_coef, _ = model.linear
-        loadings = loadings @ coef.T + model.loadings.of_scores * score_coef
-    return open_new(screen, model.schema, locations, loadings / model.loadings.gene_sd[:, None], client)
+def _cost_of_missing_genes(model: Model, is_present: np.ndarray) -> np.ndarray:
+    """What filling them in adds to each response's squared error. Refuses if they carry much of a prediction."""
+    if is_present.all():
+        return np.zeros(len(model.heads))
+    genes, decoder = model.genes, model.representation.decoder
+    weights = (genes.on_predictions(model.heads) if model.heads else genes.on_latents) / genes.sd[:, None]
+    lost = decoder.variance_given(is_present, weights)
+    if model.heads:
+        predicted, observed = np.transpose([head.spread() for head in model.heads])
+        shares = lost / np.maximum(predicted, 0.1 * observed)  # a response that is hardly predicted has little to lose
+    else:
+        shares = lost.sum(keepdims=True) / decoder.variance_given(np.zeros_like(is_present), weights).sum()
+    missing = np.flatnonzero(~is_present)
+    missing = missing[np.argsort(-(decoder.own_variance * weights[:, shares.argmax()] ** 2)[missing], kind="stable")]
+    names = listing(model.preprocessor.genes[missing])
+    if shares.max() > _MAX_LOST:
+        raise ValueError(
+            f"The data lack {len(missing):,} of the {len(is_present):,} genes that the model needs, or have them only "
+            f"as zeros, and they carry {min(shares.max(), 1):.0%} of a prediction: {names}. "
+            "Refit with `mask_var=` set to the genes that both screens have."
+        )
+    logger.info(f"Imputed {len(missing):,} predictors that are missing or all zero: {names}.")
+    return lost[: len(model.heads)]
 
 
-def _blind_folds(model: Model, labels: Labels) -> np.ndarray:
-    """For each cell, the fold whose model never saw its perturbation; controls are dealt out as in the fit."""
-    if model.predictor is None:
-        return np.full(len(labels.codes), -1)
-    folds, env = model.heads.folds, model.training_env(labels.names)
-    fold = np.append(np.where(env > 0, folds.scored_in[env], -1), -1)[labels.codes]
-    is_control = labels.codes == 0
-    fold[is_control] = np.arange(is_control.sum()) % folds.n_folds
-    return fold
+def _with_excess_error(result: Result, reference: Reference, stages: Stages, is_present: np.ndarray) -> Result:
+    """Add to each batch's squared errors what its measured controls show or, without those, what its genes do.
 
-
-def _with_added_error(result: Result, encoded: Encoded) -> Result:
-    """Widen the bounds by what the data's differences should cost or, if it is more, by what their controls show."""
-    model, added = result.model, encoded.added_variance
-    is_control = np.asarray(result.env == model.labelling.control_name)
-    residuals = result.observed[is_control] - result.predicted[is_control]
-    excess = np.array([excess_error(model.heads[r], column) for r, column in enumerate(residuals.T)], np.float32)
-    if excess.any():
-        names = listing(np.array(model.responses)[excess > 0], 5)
-        logger.info(f"These controls are predicted worse than the training ones, so the bounds widen for {names}.")
-        added = np.maximum(added, excess)
-    return replace(
-        result, model=replace(model, added_risk=added.mean(0, dtype=float)), added=added if added.any() else None
-    )
+    One rule covers a lower depth, another cell line and another protocol.
+    """
+    model, rows, added = result.model, reference.rows, result.added_variance
+    usual = np.array([head.left_out_mse[0] for head in model.heads])
+    squares = (result.observed[rows] - result.predicted[rows]) ** 2 - added[rows]
+    measured = np.where(reference.are_controls[:, None], squares / usual, np.nan)
+    stand_ins = stand_in_ratio(stages.residuals(reference.x)[:, is_present], model.genes.control_error[is_present])
+    batch = np.zeros(len(added), int) if result.batch is None else result.batch.codes
+    shares, added = np.zeros(len(usual)), added.copy()
+    for code in np.unique(batch[rows]):
+        own = batch[rows] == code
+        is_measured = (~np.isnan(measured[own])).sum(axis=0) >= max(model.preprocessor.min_cells, 2)
+        share = np.where(is_measured, excess_error(measured[own]), excess_error(stand_ins[own]))
+        added[batch == code] += share * usual
+        shares = np.maximum(shares, share)
+    if shares.any():
+        shift = (reference.x.mean(axis=0) - model.genes.control_mean) / model.genes.sd
+        logger.info(
+            f"These cells are unlike the training screen, so the intervals allow for up to {1 + shares.max():.2g} "
+            f"times the squared error. They lie {np.median(np.abs(shift[is_present])):.2f} standard deviations from "
+            "the training controls in a typical gene. If they are another batch or cell line, fit with `batch_key=`."
+        )
+    return replace(result, added_variance=added)
 
 
 @one_blas_thread()
 def apply_model(screen: Screen, model: Model, locations: dict[str, Any], client: Any) -> Result:
-    n_cells, n_responses = screen.adata.n_obs, len(model.responses)
-    require_room_for_results(n_cells, n_responses)
-    new = _open(screen, model, locations, client)
-    labels = new.labels or Labels(np.full(n_cells, -1), np.empty(0, object), [])
-    model = replace(model, labelling=new.labelling or model.labelling, applied=True, adapted=False)
-    stages = Stages(model.schema.latent_genes, model.weights, model.predictor, n_responses)
-    encoded = encode(new.stream, stages, model.schema, labels, _blind_folds(model, labels))
-    what = f"Predicted {listing(model.responses, 3)} in" if n_responses else "Embedded"
-    logger.info(f"{what} {n_cells:,} cells.")
-    result = encoded.result(replace(model, locations=new.locations, gene_means=encoded.gene_means))
-    return _with_added_error(result, encoded)
+    n_cells, n_genes = screen.adata.n_obs, len(model.genes.sd)
+    require_room_for_results(n_cells, len(model.responses))
+    new = open_screen(screen, model.preprocessor, locations, client)
+    lost = _cost_of_missing_genes(model, new.is_present)
+    nothing = np.empty(0, object)
+    labels = new.labels or Labels(np.full(n_cells, -1), nothing, nothing, sparse.csr_array((0, 0), dtype=bool))
+    training_env = np.append(model.training_env(labels.names, new.labelling.control_name), -1)[labels.codes]
 
-
-def current_result(adata: Any, key: str | None) -> Result:
-    """The stored result, with `gene_means` in the order of its labels and read anew if cells have been dropped."""
-    result = read_result(adata, key)
-    result = replace(result, env=result.env.remove_unused_categories())
-    if (stored := result.gene_means) is None:
-        return result
-    codes, labels = result.env.codes, np.asarray(result.env.categories, dtype=object)
-    rows, n_cells = pd.Index(stored.labels).get_indexer(labels), np.bincount(codes[codes >= 0], minlength=len(labels))
-    means = stored.means[rows]
-    if (rows < 0).any() or (stored.n_cells[rows] != n_cells).any():
-        means = np.zeros(means.shape)
-        new = _open(Screen.of(find(adata, key)[0]), result.model, result.model.locations, None)
-        for part in new.stream.map(partial(LabelSums.of, codes)):
-            means[part.labels] += part.sums / n_cells[part.labels, None]
-    targeted = stored.targeted[rows] & (rows >= 0)[:, None]
-    current = replace(stored, labels=labels, n_cells=n_cells, means=means, targeted_pairs=np.argwhere(targeted))
-    return replace(result, model=replace(result.model, gene_means=current))
+    stages = Stages(model.preprocessor, model.representation, model.predictor)
+    axes = np.zeros((n_genes, 0), np.float32) if model.effects is None else model.effects.axes
+    reading, fold = Reading(new.labelling, new.locations, is_new=True), model.blind_folds(training_env)
+    cells = Pass(new.stream, reading, labels, new.batch, fold, new.is_present, np.ones(n_cells, bool))
+    encoded, reference = cells.encode(stages, axes, model.genes)
+    logger.info(
+        f"Predicted {listing(model.responses, 3)} in {n_cells:,} cells."
+        if model.heads
+        else f"Embedded {n_cells:,} cells."
+    )
+    result = Result.of(model, replace(encoded, added_variance=encoded.added_variance + lost.astype(np.float32)))
+    return _with_excess_error(result, reference, stages, new.is_present) if model.heads else result

@@ -9,8 +9,9 @@ import pandas as pd
 
 from sc_cirrl._baselines import ORACLE, Method, Predict, Task
 from sc_cirrl._data import Chunk, Prepared, Problem
+from sc_cirrl._data._labels import joined
 from sc_cirrl._pipeline._effects import blind_effects
-from sc_cirrl._pipeline._fitting import fit_prepared, own_environments, prepare_for, without_own
+from sc_cirrl._pipeline._fitting import fit_prepared, prepare_for, training_cells
 from sc_cirrl._pipeline._options import Options
 from sc_cirrl._store import Result
 from sc_cirrl._utils._groups import group_means
@@ -36,14 +37,12 @@ class Contest:
 
 
 def _our_predictions(result: Result, gammas: list[float], rows: np.ndarray) -> Iterator[tuple[Entrant, np.ndarray]]:
-    for r in range(len(result.model.responses)):
+    for r, in_use in enumerate(result.model.heads):
         yield (r, OURS, None), result.predicted[rows, r]
-        free, inputs = result.model.heads.explicit(r, 1), np.column_stack([result.latents[rows], result.score[rows, r]])
-        for entrant, head in [
-            ((r, OURS_POOLED, None), free),
-            *(((r, OURS, gamma), free.at(gamma)) for gamma in gammas),
-        ]:
-            if head.gamma <= head.problem.max_gamma:
+        inputs = np.column_stack([result.latents[rows], result.score[rows, r]])
+        for entrant, gamma in [((r, OURS_POOLED, None), 1.0), *(((r, OURS, gamma), gamma) for gamma in gammas)]:
+            if gamma <= in_use.max_gamma:
+                head = in_use.at(gamma)
                 yield entrant, inputs @ head.coef + head.intercept + result.offset[rows, r]
 
 
@@ -56,7 +55,7 @@ def _baseline_predictions(
 ) -> Iterator[tuple[Entrant, np.ndarray]]:
     options = contest.options
     predictors: dict[Entrant, Predict] = {}
-    cells = without_own(data.sample, own_environments(contest.problem, data, options))
+    cells = training_cells(data, options)
     for r, y in enumerate(cells.y.T if methods else ()):
         task = Task(
             replace(cells, y=y[:, None])[~np.isnan(y)], options.gamma, contest.gammas, options.training, options.rng
@@ -87,7 +86,8 @@ def _error_tables(
     problem: Problem, result: Result, rows: np.ndarray, predictions: list[tuple[Entrant, np.ndarray]]
 ) -> Iterator[pd.DataFrame]:
     labels, observed = problem.labels, result.observed[rows]
-    levelled, targets = observed - result.offset[rows], np.array(["+".join(sorted(own)) for own in labels.targets])
+    levelled, targets = observed - result.offset[rows], np.array(joined(labels.carries, labels.target_names, "+"))
+    is_own = (labels.carries @ result.model.preprocessor.targets_response(labels.target_names)).toarray()
     for (r, method, gamma), predicted in predictions:
         if gamma is not None and not np.isfinite(predicted).all():
             continue  # an unstable γ has no row, unlike a method that fails
@@ -98,7 +98,7 @@ def _error_tables(
             target=targets[errors.index],
             method=method,
             gamma=np.nan if gamma is None else gamma,
-            is_own=problem.targets_response[errors.index, r],
+            is_own=is_own[errors.index, r],
         )
 
 

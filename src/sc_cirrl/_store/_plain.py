@@ -10,6 +10,8 @@ import numpy as np
 import pandas as pd
 
 _field_types = cache(get_type_hints)
+#: Values that `anndata.concat` or a file may drop, by what `list_contents` records for them.
+_DROPPED: dict[str, Any] = {"None": None, "{}": {}, "nan": np.nan}
 
 
 def categorical(labels: Any) -> pd.Categorical:
@@ -19,6 +21,7 @@ def categorical(labels: Any) -> pd.Categorical:
 
 
 def to_plain(value: Any) -> Any:
+    """A list of dataclasses becomes one dict of stacked arrays, since a file is slow for each array that it holds."""
     if is_dataclass(value):
         return {field.name: to_plain(getattr(value, field.name)) for field in fields(value)}
     if isinstance(value, dict):
@@ -26,18 +29,23 @@ def to_plain(value: Any) -> Any:
     if isinstance(value, pd.DataFrame):
         text = [name for name in value if not pd.api.types.is_numeric_dtype(value[name])]
         return value.assign(**{name: categorical(value[name]) for name in text})
-    return np.array(value, dtype=object) if isinstance(value, list) else value
+    if isinstance(value, list) and value and is_dataclass(value[0]):
+        return {field.name: np.array([getattr(item, field.name) for item in value]) for field in fields(value[0])}
+    return np.array(value, dtype=object) if isinstance(value, list | tuple) else value
 
 
 def from_plain(kind: Any, value: Any, path: str = "") -> Any:
-    """The inverse of `to_plain`, also after a round trip through a file."""
+    """The inverse of `to_plain`, also after a round trip through a file. A part that is missing is a `KeyError`."""
     if get_origin(kind) in (UnionType, Union):
         return None if value is None and NoneType in get_args(kind) else from_plain(get_args(kind)[0], value, path)
     if isinstance(kind, type) and is_dataclass(kind):
         hints = _field_types(kind)
         for name in hints.keys() - (value.keys() if isinstance(value, dict) else ()):
-            raise ValueError(f"it lacks `{path}{name}`")
+            raise KeyError(f"{path}{name}")
         return kind(**{name: from_plain(hint, value[name], f"{path}{name}/") for name, hint in hints.items()})
+    if get_origin(kind) is list and isinstance(value, dict):
+        rows = zip(*value.values(), strict=True)
+        return [from_plain(get_args(kind)[0], dict(zip(value, row, strict=True)), path) for row in rows]
     if get_origin(kind) is list:
         return [str(item) for item in value]
     if isinstance(value, np.ndarray) and value.dtype.kind in "TU":
@@ -49,10 +57,11 @@ def from_plain(kind: Any, value: Any, path: str = "") -> Any:
 
 def _shapes(entry: dict[str, Any], path: str = "") -> Iterator[tuple[str, str]]:
     for name, value in entry.items():
-        if isinstance(value, dict):
+        if isinstance(value, dict) and value:
             yield from _shapes(value, f"{path}{name}/")
         else:
-            yield f"{path}{name}", "None" if value is None else str(np.shape(value))
+            may_be_dropped = value is None or isinstance(value, dict) or (isinstance(value, float) and np.isnan(value))
+            yield f"{path}{name}", str(value) if may_be_dropped else str(np.shape(value))
 
 
 def list_contents(entry: dict[str, Any]) -> np.ndarray:
@@ -60,10 +69,20 @@ def list_contents(entry: dict[str, Any]) -> np.ndarray:
     return np.array(list(_shapes(entry)), dtype=object)
 
 
-def check_contents(entry: dict[str, Any], contents: np.ndarray) -> None:
-    found = dict(_shapes(entry))
+def checked(entry: dict[str, Any], contents: np.ndarray) -> dict[str, Any]:
+    """The parts that `contents` lists, each of the shape that it was saved with."""
+    parts: dict[str, Any] = {}
     for path, shape in contents:
-        if path not in found:
-            raise ValueError(f"it lacks `{path}`")
-        if found[path] != shape:
-            raise ValueError(f"`{path}` has shape {found[path]}, and was saved as {shape}")
+        *parents, name = path.split("/")
+        stored, holder = entry, parts
+        for parent in parents:
+            stored, holder = stored.get(parent, {}), holder.setdefault(parent, {})
+        if shape in _DROPPED:
+            holder[name] = _DROPPED[shape]
+            continue
+        if name not in stored:
+            raise KeyError(path)
+        if (found := str(np.shape(stored[name]))) != shape:
+            raise ValueError(f"`{path}` has shape {found}, and was saved as {shape}")
+        holder[name] = stored[name]
+    return parts

@@ -1,6 +1,8 @@
-"""Finding, reading and writing a model's slots in an AnnData."""
+"""Finding, reading and writing a model and its results in an AnnData."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from threading import Lock
 from typing import Any
 
@@ -8,30 +10,41 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 
-from sc_cirrl._data import as_list, column, in_memory, modalities
-from sc_cirrl._store._entry import from_entry, is_model, to_entry
-from sc_cirrl._store._model import Model
-from sc_cirrl._store._plain import categorical
-from sc_cirrl._store._result import Result
+from sc_cirrl._data import Screen, as_list, column, in_memory, modalities
+from sc_cirrl._latents import ENCODERS
+from sc_cirrl._store._model import Model, Reading, Result
+from sc_cirrl._store._old import OLD_ENCODERS, migrated_model, migrated_result
+from sc_cirrl._store._plain import categorical, checked, from_plain, list_contents, to_plain
 from sc_cirrl._utils._messages import listing
 
 DEFAULT_KEY = "cirrl"
-#: The (cells, responses) fields of a `Result`, by the suffix of their slot.
-_SLOTS = {
-    "pred": "predicted",
-    "observed": "observed",
-    "score": "score",
-    "left_out_score": "left_out_score",
-    "added_variance": "added",
+FORMAT_VERSION = 3
+#: The fields of a `Result` that are columns of `obs`, and those that are entries of `obsm`, by their slot's name.
+_LABELS = {"{}_env": "env", "{}_target": "target", "{}_batch": "batch"}
+_ARRAYS = {
+    "X_{}": "latents",
+    "{}_pred": "predicted",
+    "{}_observed": "observed",
+    "{}_score": "score",
+    "{}_left_out_score": "left_out_score",
+    "{}_added_variance": "added_variance",
+    "{}_offset": "offset",
+    "{}_summary": "summary",
+    "{}_artefacts": "artefacts",
+    "{}_fold": "fold",
 }
-#: With one response, these are columns of `obs`. The rest are always in `obsm`.
-_IN_OBS = ("pred", "observed")
+#: With one response, these are columns of `obs` too.
+_ONE_IN_OBS = ("predicted", "observed")
+#: Other tools' columns that hold only for the results beside which they were made.
+_DERIVED = ("{}_escape",)
+_HALLMARKS = {"format_version", "params", "recipe", "history", "elbow", "environments"}
 _writing = Lock()
 
 
 def model_keys(data: Any) -> list[str]:
-    """The keys of every model in an AnnData or in a MuData's modalities."""
-    return [key for adata in modalities(data).values() for key, value in list(adata.uns.items()) if is_model(value)]
+    """The keys of every model in an AnnData or a MuData. A damaged one counts, so that it is refused by name."""
+    entries = [item for adata in modalities(data).values() for item in list(adata.uns.items())]
+    return [key for key, entry in entries if isinstance(entry, dict) and len(_HALLMARKS & entry.keys()) > 3]
 
 
 def find(data: Any, key: str | None) -> tuple[AnnData, str]:
@@ -50,36 +63,111 @@ def find_all(data: Any, keys: str | Sequence[str] | None) -> list[tuple[AnnData,
     return [find(data, key) for key in as_list(keys) or model_keys(data)] or [find(data, None)]
 
 
-def _has_slot(model: Model, suffix: str) -> bool:
-    """A model without responses has none of these slots, and one without stage 2 has no scores."""
-    return model.predictor is not None if suffix.endswith("score") else bool(model.responses)
+def has_cells(data: Any, key: str | None) -> bool:
+    """Whether the model has results beside it."""
+    adata, key = find(data, key)
+    return adata.n_obs > 0 and f"{key}_env" in adata.obs.columns
+
+
+def _figures(model: Model) -> dict[str, Any]:
+    """What users may read, and nothing here does. The heads' are plain numbers for one response, and rows for more."""
+    found = model.representation
+    figures = {"responses": model.responses, "recipe": found.recipe, "history": found.history, "elbow": found.elbow}
+    if not model.heads:
+        return to_plain(figures)
+    rows = [(head.gamma, head.max_gamma, *head.worst_case()) for head in model.heads]
+    names = ("coef", "score_coef", "intercept", "gamma", "max_gamma", "worst_case_risk", "worst_case_holds")
+    for name, values in zip(names, [*model.linear, *map(np.array, zip(*rows, strict=True))], strict=True):
+        figures[name] = values if len(values) > 1 else values[0] if values.ndim > 1 else values.item()
+    return to_plain(figures)
+
+
+def _with_contents(entry: dict[str, Any]) -> dict[str, Any]:
+    return entry | {"contents": list_contents(entry)}
+
+
+def to_entry(model: Model) -> dict[str, Any]:
+    return _with_contents(to_plain(model) | _figures(model)) | {"format_version": FORMAT_VERSION}
+
+
+def _loaded(value: Any) -> Any:
+    """`read_lazy` leaves even the arrays of `uns` on disk."""
+    if isinstance(value, dict):
+        return {name: _loaded(item) for name, item in value.items()}
+    if hasattr(value, "to_memory"):
+        return in_memory(value)
+    return value.compute(scheduler="synchronous") if hasattr(value, "compute") else value
+
+
+@contextmanager
+def _naming_damage(key: str) -> Iterator[None]:
+    try:
+        yield
+    except (KeyError, ValueError) as error:
+        fault = f"it lacks `{error.args[0]}`" if isinstance(error, KeyError) else error
+        raise ValueError(f"The model {key!r} is damaged: {fault}. Read it from its file again, or refit.") from error
+
+
+def _from_entry(entry: dict[str, Any], key: str) -> Model:
+    """Check a stored model of any format, and bring it to the present one."""
+    if (version := entry.get("format_version", 0)) > FORMAT_VERSION:
+        raise ValueError(f"The model {key!r} has format {version}, from a newer sc_cirrl. Upgrade to read it.")
+    with _naming_damage(key):
+        if entry["format_version"] < FORMAT_VERSION:
+            return migrated_model(entry)
+        model = from_plain(Model, checked(entry, entry["contents"]))
+        stored = model.representation
+        encoder = from_plain((ENCODERS | OLD_ENCODERS)[stored.recipe], stored.encoder, "representation/encoder/")
+        return replace(model, representation=replace(stored, encoder=encoder))
 
 
 def read_model(data: Any, key: str | None) -> Model:
     adata, key = find(data, key)
-    return from_entry(adata.uns[key], key)
+    return _from_entry(_loaded(adata.uns[key]), key)
+
+
+def _stored_fields(adata: AnnData, key: str) -> dict[str, Any]:
+    """The fields of a `Result` that the AnnData has slots for."""
+    found: dict[str, Any] = {}
+    for slot, field in (_LABELS | _ARRAYS).items():
+        if (name := slot.format(key)) in adata.obsm:
+            found[field] = np.asarray(_loaded(adata.obsm[name]))
+        elif name in adata.obs.columns and field in _ONE_IN_OBS:
+            found[field] = column(adata.obs, name).to_numpy(float)[:, None]
+        elif name in adata.obs.columns and slot in _LABELS:
+            found[field] = pd.Categorical(column(adata.obs, name))
+    return found
 
 
 def read_result(data: Any, key: str | None) -> Result:
+    """The model with its results in the cells that are present. It never reads the matrix."""
     adata, key = find(data, key)
-    model = read_model(adata, key)
-    shape = (adata.n_obs, len(model.responses))
-
-    def read(suffix: str) -> Any:
-        if suffix in _IN_OBS and shape[1] == 1:
-            return column(adata.obs, f"{key}_{suffix}").to_numpy(float)[:, None]
-        return np.asarray(adata.obsm[f"{key}_{suffix}"]) if _has_slot(model, suffix) else np.zeros(shape, np.float32)
-
+    entry = _loaded(adata.uns[key])
+    model, found = _from_entry(entry, key), _stored_fields(adata, key)
+    nothing = np.zeros((adata.n_obs, len(model.responses)), np.float32)
+    found = dict.fromkeys(_fields_without_slots(model), nothing) | found
     try:
-        arrays = {field: read(suffix) for suffix, field in _SLOTS.items() if field != "added" or model.added_risk.any()}
-        return Result(
-            model, pd.Categorical(column(adata.obs, f"{key}_env")), np.asarray(adata.obsm[f"X_{key}"]), **arrays
-        )
+        if entry["format_version"] < FORMAT_VERSION:
+            return migrated_result(entry, model, found, Screen(adata, None if adata is data else data))
+        arrays = {field: found[field] for field in ("env", *_ARRAYS.values())} | {"fold": found["fold"][:, 0]}
+        reading = from_plain(Reading, checked(entry["reading"], entry["reading"]["contents"]))
     except KeyError as error:
         raise KeyError(
             f"These cells have no predictions from the model {key!r}, as {error} is missing. "
             "Run `sc_cirrl.tl.predict` on them."
         ) from error
+    return Result(model=model, reading=reading, target=found.get("target"), batch=found.get("batch"), **arrays)
+
+
+def _fields_without_slots(model: Model) -> list[str]:
+    """Those that would be empty or all zeros."""
+    if not model.responses:
+        return [field for field in _ARRAYS.values() if field not in ("latents", "artefacts", "fold")]
+    return [] if model.predictor is not None else ["score", "left_out_score"]
+
+
+def _slots_of(key: str) -> list[str]:
+    return [slot.format(key) for slot in (*_LABELS, *_ARRAYS, *_DERIVED)]
 
 
 def check_writable(adata: AnnData, keys: list[str]) -> None:
@@ -88,41 +176,47 @@ def check_writable(adata: AnnData, keys: list[str]) -> None:
         raise ValueError(
             "A view of a backed AnnData cannot be written to. Use the whole of it with `mask_obs=`, or `.to_memory()`."
         )
-    if any(not key or "/" in key for key in keys):
-        raise ValueError(f"A key cannot be empty or contain '/', unlike {listing(keys)}.")
-    if taken := [key for key in keys if key in adata.uns and key not in model_keys(adata)]:
-        raise ValueError(f"`uns` already has {listing(taken)}, and it is not a model. Choose another `key_added`.")
+    for key in keys:
+        if not key or "/" in key:
+            raise ValueError(f"A key cannot be empty or contain '/', unlike {key!r}.")
+        is_model = key in model_keys(adata)
+        if key in adata.uns and not is_model:
+            raise ValueError(f"`uns` already has {key!r}, and it is not a model. Choose another `key_added`.")
+        # Joining screens drops `uns` and keeps the slots.
+        is_ours = is_model or key == DEFAULT_KEY or (f"{key}_env" in adata.obs.columns and f"X_{key}" in adata.obsm)
+        if not is_ours and (taken := [s for s in _slots_of(key) if s in adata.obsm or s in adata.obs.columns]):
+            raise ValueError(f"The key {key!r} would overwrite {listing(taken)}. Choose another `key_added`.")
 
 
 def _write_cells(adata: AnnData, key: str, result: Result) -> None:
-    adata.obsm[f"X_{key}"] = result.latents
-    n_responses = result.predicted.shape[1]
-    for suffix, field in _SLOTS.items():
-        name, values = f"{key}_{suffix}", getattr(result, field)
+    omitted, has_one = _fields_without_slots(result.model), len(result.model.responses) == 1
+    for slot, field in (_LABELS | _ARRAYS).items():
+        name, values = slot.format(key), getattr(result, field)
         adata.obsm.pop(name, None)
-        if suffix in _IN_OBS and n_responses == 1:
+        if slot in _LABELS and values is not None:
+            adata.obs[name] = categorical(values)
+        elif has_one and field in _ONE_IN_OBS:
             adata.obs[name] = values[:, 0].astype(float)
-            continue
-        if suffix in _IN_OBS and name in adata.obs:
-            del adata.obs[name]
-        if values is not None and _has_slot(result.model, suffix):
-            adata.obsm[name] = values
-    adata.obs[f"{key}_env"] = categorical(result.env)
+        else:
+            adata.obs.drop(columns=name, errors="ignore", inplace=True)
+            if slot in _ARRAYS and field not in omitted:
+                adata.obsm[name] = values.reshape(len(values), -1)
 
 
-def write(adata: AnnData, results: dict[str, Result]) -> None:
+def write(adata: AnnData, results: Mapping[str, Result | Model], *, has_new_latents: bool = True) -> None:
     """Replace every slot of these keys. Assigning `uns` first turns a view into a copy, which spares its parent."""
-    entries = {key: to_entry(result.model) for key, result in results.items()}
+    entries = {
+        key: to_entry(item.model) | {"reading": _with_contents(to_plain(item.reading))}
+        if isinstance(item, Result)
+        else to_entry(item)
+        for key, item in results.items()
+    }
     with _writing:  # threads may be fitting the same AnnData under other keys
         adata.uns = dict(adata.uns) | entries
         if not isinstance(adata.obs, pd.DataFrame):
             adata.obs = in_memory(adata.obs)
-        for key, result in results.items():
-            _write_cells(adata, key, result)
-
-
-def write_model(adata: AnnData, key: str, model: Model) -> None:
-    """Replace the model of an AnnData that has no cells."""
-    entry = to_entry(model)
-    with _writing:
-        adata.uns = dict(adata.uns) | {key: entry}
+        for key, item in results.items():
+            if has_new_latents:
+                adata.obs.drop(columns=[slot.format(key) for slot in _DERIVED], errors="ignore", inplace=True)
+            if isinstance(item, Result):
+                _write_cells(adata, key, item)

@@ -6,10 +6,11 @@ from anndata import AnnData
 from scipy.special import chdtri
 
 from sc_cirrl._head import check_level
+from sc_cirrl._pipeline._comparing import require_labels
 from sc_cirrl._store import Result, read_result
 from sc_cirrl._utils._groups import group_means
 from sc_cirrl._utils._messages import listing
-from sc_cirrl.get._tables import Responses, by_response, describe, require_labels
+from sc_cirrl.get._tables import Responses, by_response, describe
 
 
 def _errors(result: Result, level: float, response: int) -> pd.DataFrame:
@@ -23,8 +24,12 @@ def _errors(result: Result, level: float, response: int) -> pd.DataFrame:
         dof = np.fmin(2 * (sizes - 1) * mse**2 / np.maximum(fourth - mse**2, 0), sizes)
     dof = np.where(sizes > 1, dof, 1)
     low, high = (mse * dof / chdtri(dof, (1 + side * level) / 2) for side in (-1, 1))
-    head, env, about = model.heads[response], model.training_env(labels), describe(model, labels, response)
-    left_out = np.where((env >= 0) & (head.weights[env] > 0), head.left_out[0][env], np.nan)
+    head, env, about = (
+        model.heads[response],
+        model.training_env(labels, result.control),
+        describe(result, labels, response),
+    )
+    left_out = np.where((env >= 0) & head.is_trained[env], head.left_out_mse[env], np.nan)
     columns = {"n_cells": sizes, "split": about["split"], "mse": mse, "mse_low": low, "mse_high": high, "bias": bias}
     return pd.DataFrame(columns | {"left_out_mse": left_out, "targets_response": about["targets_response"]}, labels)
 
@@ -51,6 +56,8 @@ def errors(adata: AnnData, *, response: Responses = None, key: str | None = None
         Cells with a response.
     `split`
         `"control"`, `"train"`, `"holdout"`, or `"unused"` for one that was too small, or that targets the response.
+        After `predict`, a perturbation that was not held out is `"seen"` if other cells of it were trained on, and
+        else `"unseen"`.
     `mse`, `mse_low`, `mse_high`
         The mean squared error and its interval. For training cells it is optimistic.
     `bias`

@@ -5,31 +5,32 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 
-from sc_cirrl._head import GAMMAS, Head, Sums, check_gamma
+from sc_cirrl._head import GAMMAS, Head, check_gamma, environment_sums
+from sc_cirrl._pipeline._describing import splits
 from sc_cirrl._store import Model, Result, read_result
-from sc_cirrl.get._tables import Responses, by_response, describe
+from sc_cirrl.get._tables import Responses, by_response
 
 
 def stable_heads(model: Model, response: int, gammas: Iterable[float] | None) -> list[Head]:
     """The heads at the values asked for, or on the usual grid with the model's own, as far as they are stable."""
-    values = sorted({*GAMMAS, model.heads.gamma[response]} if gammas is None else set(gammas))
+    head = model.heads[response]
+    values = sorted({*GAMMAS, head.gamma} if gammas is None else set(gammas))
     for gamma in values:
         check_gamma(gamma)
-    free = model.heads.explicit(response, 1)
-    if values:
-        free.at(values[0]).require_stable()
-    return [free.at(gamma) for gamma in values if gamma <= free.problem.max_gamma]
+    return [head.at(gamma) for gamma in values if gamma <= head.max_gamma or gamma == values[0]]
 
 
-def _path(result: Result, sums: Sums, gammas: list[float] | None, response: int) -> pd.DataFrame:
-    model, labels, own_sums = result.model, pd.Index(result.env.categories.astype(str)), sums[response]
-    is_held = (describe(model, labels, response)["split"] == "holdout").to_numpy() & (own_sums[:, 0, 0] > 0)
-    moments, parts = own_sums[is_held] / own_sums[is_held, :1, :1], []
+def _path(result: Result, gammas: list[float] | None, response: int) -> pd.DataFrame:
+    model, labels = result.model, pd.Index(result.env.categories.astype(str))
+    y = result.observed[:, [response]] - result.offset[:, [response]]
+    (sums,) = environment_sums(result.latents, result.score[:, [response]], y, result.env.codes, max(len(labels), 1))
+    is_unseen = splits(result, labels, response).isin(["holdout", "unseen"]).to_numpy()
+    held, parts = np.flatnonzero(is_unseen & (sums[: len(labels), 0, 0] > 0)), []
     for head in stable_heads(model, response, gammas):
         residual = np.r_[-head.intercept, -head.coef, 1]
         for split, names, mse in (
-            ("left_out", model.trained[head.is_typical], head.left_out[0][head.is_typical]),
-            ("holdout", labels[is_held], moments @ residual @ residual),
+            ("left_out", model.trained[head.target >= 0], head.left_out_mse[head.target >= 0]),
+            ("holdout", labels[held], sums[held] @ residual @ residual / sums[held, 0, 0]),
         ):
             parts.append(pd.DataFrame({"perturbation": names, "split": split, "gamma": head.gamma, "mse": mse}))
     return pd.concat([part for part in parts if len(part)] or parts[:1], ignore_index=True)
@@ -53,8 +54,8 @@ def gamma_path(
 
     Returns
     -------
-    A row per `perturbation` and `gamma`, with its `mse`. `split` is `"holdout"` for the held-out perturbations
-    present, and `"left_out"` for training perturbations, each scored by a model that had not seen it.
+    A row per `perturbation` and `gamma`, with its `mse`. `split` is `"holdout"` for the perturbations present
+    that were not trained on, and `"left_out"` for training perturbations, each scored by a model that had not seen it.
 
     Examples
     --------
@@ -65,8 +66,6 @@ def gamma_path(
     [0.0, 1.0, 5.0]
     """
     result = read_result(adata, key)
-    if result.model.adapted:
+    if result.reading.is_adapted:
         raise ValueError("These predictions were adapted at one γ. Use `predict` instead of `adapt`.")
-    env = result.env
-    sums = Sums.of(result.latents, result.score, result.observed - result.offset, env.codes, len(env.categories))
-    return by_response(result.model, response, partial(_path, result, sums, None if gammas is None else list(gammas)))
+    return by_response(result.model, response, partial(_path, result, None if gammas is None else list(gammas)))

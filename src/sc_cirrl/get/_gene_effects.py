@@ -12,13 +12,13 @@ from sc_cirrl.get._tables import Responses, by_response
 
 def _on_latents(model: Model) -> pd.DataFrame:
     names = [f"latent_{i + 1}" for i in range(model.n_latent)]
-    return pd.DataFrame(model.loadings.of_latents, pd.Index(model.schema.genes, name="gene"), names)
+    return pd.DataFrame(model.genes.on_latents, pd.Index(model.preprocessor.genes, name="gene"), names)
 
 
 def _on_prediction(model: Model, gammas: list[float], response: int) -> pd.DataFrame:
     table, loadings = (
         _on_latents(model),
-        np.column_stack([model.loadings.of_latents, model.loadings.of_scores[:, response]]),
+        np.column_stack([model.genes.on_latents, model.genes.on_scores[:, response]]),
     )
     table.insert(0, "effect", loadings @ model.heads[response].coef)
     at_gammas = {f"gamma_{head.gamma:g}": loadings @ head.coef for head in stable_heads(model, response, gammas)}

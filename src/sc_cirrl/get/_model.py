@@ -1,6 +1,5 @@
 from collections.abc import Sequence
 from copy import deepcopy
-from dataclasses import replace
 
 from anndata import AnnData
 
@@ -30,4 +29,4 @@ def model(adata: AnnData, *, key: str | Sequence[str] | None = None) -> AnnData:
     (0, 0)
     """
     models = {name: read_model(holder, name) for holder, name in find_all(adata, key)}
-    return AnnData(uns={name: deepcopy(to_entry(replace(model, gene_means=None))) for name, model in models.items()})
+    return AnnData(uns={name: deepcopy(to_entry(model)) for name, model in models.items()})

@@ -3,10 +3,10 @@ import pandas as pd
 from anndata import AnnData
 
 from sc_cirrl._latents import Contrast, Gaussians
-from sc_cirrl._pipeline._batches import batch_codes
+from sc_cirrl._pipeline._comparing import require_labels
+from sc_cirrl._pipeline._describing import splits
 from sc_cirrl._store import read_result
 from sc_cirrl._store._plain import categorical
-from sc_cirrl.get._tables import describe, require_labels
 
 
 def _adjusted(pvalues: np.ndarray) -> np.ndarray:
@@ -60,11 +60,13 @@ def perturbations(adata: AnnData, *, key: str | None = None) -> AnnData:
     is_labelled = result.env.codes >= 0
     codes, group = np.unique(result.env.codes[is_labelled], return_inverse=True)
     labels = pd.Index(result.env.categories[codes].astype(str), dtype=object, name="perturbation")
-    z, split = result.latents[is_labelled].astype(float), describe(result.model, labels)["split"]
+    z, split = result.latents[is_labelled].astype(float), splits(result, labels)
 
     gaussians, distances, pvalues = Gaussians.of(z, group), *np.full((2, len(labels)), np.nan)
-    if (control := labels.get_indexer([result.model.labelling.control_name])[0]) >= 0:
-        contrast = Contrast.of(z, group, control, batch_codes(adata, key, result.model)[is_labelled])
+    if (control := labels.get_indexer([result.control])[0]) >= 0:
+        contrast = Contrast.of(
+            z, group, control, 0 * group if result.batch is None else result.batch.codes[is_labelled].astype(int)
+        )
         distances, pvalues = contrast.distances(), contrast.pvalues()
     columns = {"n_cells": gaussians.sizes, "split": categorical(split), "distance": distances, "pvalue": pvalues}
     return AnnData(

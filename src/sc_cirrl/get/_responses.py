@@ -3,9 +3,10 @@ import pandas as pd
 from anndata import AnnData
 
 from sc_cirrl._head import check_level
-from sc_cirrl._pipeline._performance import performance
+from sc_cirrl._pipeline._describing import gamma_in_words, performance
 from sc_cirrl._store import find, read_model, read_result
-from sc_cirrl.get._tables import Responses
+from sc_cirrl._utils._messages import listing
+from sc_cirrl.get._tables import Responses, added_risk
 
 
 def predictions(
@@ -63,8 +64,9 @@ def responses(adata: AnnData, *, level: float = 0.9, key: str | None = None) -> 
         The model's MSE and that of a constant, averaged over the `n_targets` training targets.
     `gain`, `beats_mean`
         The share of the constant's MSE that the model removes, and whether that is clearly above zero.
-    `gamma`, `uses_score`
-        The head's γ, and whether stage 2 was kept.
+    `gamma`, `uses_gamma`, `uses_score`
+        The head's γ, and whether it acts: `gamma="auto"` usually keeps the predictor's score as it is, and then shows
+        1. `uses_score` is false where the latents alone do as well.
     `risk_bound`
         See :func:`~sc_cirrl.get.risk_bound`.
     `worst_case_risk`
@@ -79,7 +81,7 @@ def responses(adata: AnnData, *, level: float = 0.9, key: str | None = None) -> 
     [True, True]
     """
     check_level(level)
-    return performance(read_model(adata, key), level)
+    return performance(read_model(adata, key), added_risk(adata, key), level)
 
 
 def settings(adata: AnnData, *, key: str | None = None) -> pd.Series:
@@ -110,11 +112,10 @@ def settings(adata: AnnData, *, key: str | None = None) -> pd.Series:
     lines = {
         "Controls": f"{table['n_cells'].iloc[0]:,} cells of {table['label'].iloc[0]!r}",
         "Perturbations": f"{len(trained):,} in training, with {trained.sum():,} cells; {len(held):,} held out",
-        "Values": model.schema.describe(),
-        "Latents": f"{model.n_latent} ({model.recipe})",
+        "Values": model.preprocessor.describe(),
+        "Latents": f"{model.n_latent} ({model.representation.recipe})",
     }
     if model.responses:
-        heads = model.heads
-        lines["Responses"] = f"{len(heads):,}, of which {heads.uses_score.sum():,} use stage 2"
-        lines["γ"] = ", ".join(f"{gamma:g}" for gamma in np.unique(heads.gamma))
+        lines["Responses"] = listing(model.responses)
+        lines["γ"] = gamma_in_words(model)
     return pd.Series(lines)

@@ -1,11 +1,14 @@
 """What the tables share: one part for each response, and what the fit knew of each label."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from sc_cirrl._store import Model, Result
+from sc_cirrl._pipeline._comparing import stored_labels
+from sc_cirrl._pipeline._describing import splits
+from sc_cirrl._store import Model, Result, has_cells, read_result
 
 Responses = str | Sequence[str] | None
 
@@ -18,22 +21,14 @@ def by_response(model: Model, response: Responses, table_of: Callable[[int], pd.
     return pd.concat({model.responses[r]: table_of(r) for r in positions}, names=["response"])
 
 
-def require_labels(result: Result) -> None:
-    if (result.env.codes < 0).all():
-        env_key = result.model.labelling.env_key
-        raise ValueError(f"These cells have no labels in {env_key!r}. Pass `env_key=` to `predict`.")
+def describe(result: Result, labels: pd.Index, response: int) -> pd.DataFrame:
+    """The `split` of each label, and whether it targets the response."""
+    found = stored_labels(result)
+    is_own = found.carries @ result.model.preprocessor.targets_response(found.target_names)[:, [response]]
+    own = found.names[is_own.nonzero()[0]]
+    return splits(result, labels, response).to_frame().assign(targets_response=labels.isin(own))
 
 
-def describe(model: Model, labels: pd.Index, response: int | None = None) -> pd.DataFrame:
-    """The `split` of each label, and whether it targets the response. Labels that the fit never met are held out."""
-    known = model.environments.astype({"label": str, "split": str}).set_index("label")
-    split = known["split"].reindex(labels, fill_value="holdout")
-    if model.applied:
-        split = split.mask(split == "unused", "holdout").mask(labels == model.labelling.control_name, "control")
-    if response is None:
-        return split.to_frame()
-    env = model.training_env(labels)
-    split = split.mask((env > 0) & (model.heads[response].weights[env] == 0), "holdout" if model.applied else "unused")
-    is_named = np.array([model.responses[response] in model.labelling.split(label) for label in labels], bool)
-    is_own = known.index[model.own_pairs[model.own_pairs[:, 1] == response, 0]]
-    return pd.DataFrame({"split": split, "targets_response": is_named | labels.isin(is_own)})
+def added_risk(adata: Any, key: str | None) -> np.ndarray | float:
+    """What the cells beside a model add to each response's MSE, by being unlike the training screen."""
+    return read_result(adata, key).added_risk if has_cells(adata, key) else 0.0

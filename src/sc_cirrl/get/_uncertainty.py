@@ -4,24 +4,28 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 
-from sc_cirrl._head import Sums, check_level, conformal_bound, covering_gamma
+from sc_cirrl._head import check_level, conformal_bound, environment_sums
+from sc_cirrl._pipeline._comparing import require_labels
+from sc_cirrl._pipeline._describing import splits
 from sc_cirrl._store import Result, find, read_model, read_result
-from sc_cirrl.get._tables import Responses, by_response, describe, require_labels
+from sc_cirrl.get._tables import Responses, added_risk, by_response
 
 
 def _intervals(result: Result, cells: pd.Index, level: float, response: int) -> pd.DataFrame:
     model, predicted = result.model, result.predicted[:, response]
     assert model.calibration is not None
-    fitted, added = predicted - result.offset[:, response], result.added_variance[:, response]
-    lower, upper = predicted + model.calibration.margins(model.heads[response], response, fitted, added, level).T
+    head, added = model.heads[response], result.added_variance[:, response]
+    fitted = result.latents @ head.coef[:-1] + result.score[:, response] * head.coef[-1] + head.intercept
+    lower, upper = predicted + model.calibration.margins(head, response, fitted, added, level).T
     return pd.DataFrame({"pred": predicted, "lower": lower, "upper": upper}, cells)
 
 
-def _shifts(result: Result, labels: pd.Index, sums: Sums, response: int) -> pd.DataFrame:
-    own_sums = sums[response][:, :-1, :-1]
-    table = describe(result.model, labels, response)[["split"]]
-    table.insert(0, "n_cells", own_sums[:, 0, 0].astype(int))
-    return table.assign(covering_gamma=covering_gamma(result.model.heads[response], own_sums))
+def _shifts(result: Result, env: pd.Categorical, response: int) -> pd.DataFrame:
+    labels, score = pd.Index(env.categories.astype(str), name="perturbation"), result.left_out_score[:, [response]]
+    (sums,) = environment_sums(result.latents, score, np.zeros_like(score), env.codes, len(labels))
+    covering = result.model.heads[response].covering_gamma(sums[:, :-1, :-1])
+    columns = {"n_cells": sums[:, 0, 0].astype(int), "split": splits(result, labels, response)}
+    return pd.DataFrame(columns | {"covering_gamma": covering}, labels)
 
 
 def risk_bound(adata: AnnData, *, level: float = 0.9, response: str | None = None, key: str | None = None) -> float:
@@ -57,7 +61,9 @@ def risk_bound(adata: AnnData, *, level: float = 0.9, response: str | None = Non
     check_level(level)
     model = read_model(adata, key)
     position = model.position(response)
-    return conformal_bound(model.heads[position].target_mse, level) + float(model.added_risk[position])
+    return conformal_bound(model.heads[position].target_mse, level) + float(
+        np.broadcast_to(added_risk(adata, key), len(model.heads))[position]
+    )
 
 
 def intervals(
@@ -123,7 +129,4 @@ def shifts(adata: AnnData, *, response: Responses = None, key: str | None = None
     """
     result = read_result(adata, key)
     require_labels(result)
-    env = result.env.remove_unused_categories()
-    labels = pd.Index(env.categories.astype(str), name="perturbation")
-    sums = Sums.of(result.latents, result.left_out_score, np.zeros_like(result.score), env.codes, len(labels))
-    return by_response(result.model, response, partial(_shifts, result, labels, sums))
+    return by_response(result.model, response, partial(_shifts, result, result.env.remove_unused_categories()))

@@ -62,17 +62,17 @@ def gamma_path(
             )
         ax.plot(x, mse.median(), color=RED, label="median")
     ax.plot(x, mse.mean(), "o--", color=INK, markersize=3, label="mean")
-    if model.heads.is_cautious[position] and model.heads.uses_score[position]:
+    if head.is_default and head.uses_score:
         errors = (
             get.errors(adata, response=response, key=key)["mse"]
             if has_holdout
-            else pd.Series(head.left_out[0], model.trained)
+            else pd.Series(head.left_out_mse, model.trained)
         )
         ax.plot(1, errors[mse.index].mean(), "D", color=BLUE, label='mean with gamma="auto"')
     canvas.gamma_axis(x, head.gamma)
     canvas.error_axis(mse.to_numpy().ravel())
     canvas.own_legend()
-    limit = model.heads.explicit(position, 1).problem.max_gamma
+    limit = head.max_gamma
     which = f"{len(mse):,} {'held-out' if has_holdout else 'left-out training'} perturbation{'s' * (len(mse) > 1)}"
     title = f"Error in {short(response)} against γ, {which}"
     if limit < 50:

@@ -51,7 +51,7 @@ def gene_effects(
         response = model.responses[model.position(response)]
         effects = get.gene_effects(adata, response=response, key=key)["effect"]
     else:
-        effects = pd.Series(model.loadings.of_latents[:, latent - 1], model.schema.genes)
+        effects = pd.Series(model.genes.on_latents[:, latent - 1], model.preprocessor.genes)
     top = effects.sort_values(key=np.abs).tail(n_genes)
     canvas = Canvas.open(ax, show, return_fig, (5.5, 1.3 + 0.22 * len(top)))
     canvas.ax.barh(range(len(top)), top, color=np.where(top > 0, RED, BLUE))
@@ -93,7 +93,7 @@ def gene_paths(
     top = paths.iloc[np.argsort(-paths.abs().max(axis=1).to_numpy(), kind="stable")[:n_genes]]
     canvas = Canvas.open(ax, show, return_fig, (7, 4))
     lines = [canvas.ax.plot(gammas, path, color=PALETTE[i % len(PALETTE)])[0] for i, path in enumerate(top.to_numpy())]
-    canvas.gamma_axis(gammas, model.heads.gamma[position])
+    canvas.gamma_axis(gammas, model.heads[position].gamma)
     canvas.legend([*lines, canvas.ax.lines[-1]], [*map(short, top.index), str(canvas.ax.lines[-1].get_label())])
     canvas.ax.axhline(0, color=GREY, linewidth=0.6)
     return canvas.close(

@@ -7,14 +7,20 @@ import pandas as pd
 from anndata import AnnData
 
 from sc_cirrl import get
-from sc_cirrl._store import read_model
-from sc_cirrl.pl._canvas import BLUE, GREY, INK, ORANGE, RED, Canvas, documented, short
+from sc_cirrl._store import read_result
+from sc_cirrl.pl._canvas import BLUE, GREY, INK, ORANGE, PURPLE, RED, Canvas, documented, short
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-_STYLES = {"train": (BLUE, "training"), "holdout": (ORANGE, "held out"), "unused": (GREY, "left out of the fit")}
+_STYLES = {
+    "train": (BLUE, "training"),
+    "seen": (BLUE, "seen in training"),
+    "holdout": (ORANGE, "held out"),
+    "unseen": (PURPLE, "not seen in training"),
+    "unused": (GREY, "left out of the fit"),
+}
 _MAX_NAMED = 70
 
 
@@ -42,7 +48,8 @@ def ood_mse(
         The model, if there are several.
     {common}
     """
-    model = read_model(adata, key)
+    result = read_result(adata, key)
+    model, is_new = result.model, result.reading.is_new
     position = model.position(response)
     errors = get.errors(adata, response=model.responses[position], key=key)
     groups = {split: rows.sort_values("mse") for split in _STYLES if len(rows := errors[errors["split"] == split])}
@@ -84,13 +91,13 @@ def ood_mse(
         )
         placed.append(rows.assign(x=x))
     # The fit's own controls are drawn as left out, like the marks beside them.
-    for label, mse in errors.loc[errors["split"] == "control", "mse" if model.applied else "left_out_mse"].items():
+    for label, mse in errors.loc[errors["split"] == "control", "mse" if is_new else "left_out_mse"].items():
         ax.axhline(
             mse,
             color=INK,
             linestyle="--",
             linewidth=0.8,
-            label=f"controls ({short(label)}){', left out' * (not model.applied)}",
+            label=f"controls ({short(label)}){', left out' * (not is_new)}",
         )
     ax.set_xticks([])
     if placed:
@@ -122,7 +129,7 @@ def ood_mse(
     canvas.own_legend()
     xlabel = "" if is_named else "perturbations, by error"
     return canvas.close(
-        f"Error in {short(model.responses[position])} by perturbation (γ = {model.heads.gamma[position]:g})",
+        f"Error in {short(model.responses[position])} by perturbation",
         xlabel=xlabel,
         ylabel="MSE, with 95% interval",
     )

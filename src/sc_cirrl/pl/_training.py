@@ -29,7 +29,11 @@ _HISTORY_NAMES = {
 
 def _curves(model: Model) -> dict[str, pd.Series]:
     """Each loss that was followed through training. Format 1 also has a `dpa` that was only taken at the end."""
-    tables = [table.set_index("step") for table in (model.history, model.predictor_history) if table is not None]
+    tables = [
+        table.set_index("step")
+        for table in (model.representation.history, model.predictor_history)
+        if table is not None
+    ]
     return {_HISTORY_NAMES[name]: table[name] for table in tables for name in table if table[name].notna().all()}
 
 
@@ -53,7 +57,7 @@ def elbow(
     {common}
     """
     model, canvas = read_model(adata, key), Canvas.open(ax, show, return_fig, (5.5, 3.6))
-    losses, chosen = model.elbow.set_index("n_latent")["loss"], model.n_latent
+    losses, chosen = model.representation.elbow.set_index("n_latent")["loss"], model.n_latent
     canvas.ax.plot(losses.index, losses, "o-", color=BLUE)
     canvas.ax.plot(chosen, losses[chosen], "o", color=RED, markerfacecolor="none", markersize=13, markeredgewidth=1.5)
     canvas.ax.locator_params(axis="x", integer=True, min_n_ticks=1)
@@ -62,9 +66,9 @@ def elbow(
     if np.isfinite(losses).all() and np.ptp(losses) < 0.02 * losses.min():
         canvas.ax.set_ylim(0.98 * losses.min(), 1.02 * losses.max())
     return canvas.close(
-        f"Latent size: {chosen} in use ({model.recipe} recipe)",
+        f"Latent size: {chosen} in use ({model.representation.recipe} recipe)",
         xlabel="number of latents",
-        ylabel=_ELBOW_LOSSES[model.recipe],
+        ylabel=_ELBOW_LOSSES[model.representation.recipe],
     )
 
 
@@ -98,4 +102,6 @@ def history(
         canvas.ax.set_xscale("symlog", linthresh=10)
         canvas.ax.xaxis.set_major_formatter("{x:g}")
         canvas.ax.set_xlim(left=0)
-    return canvas.close(f"Training ({model.recipe} recipe)", xlabel="step", ylabel="loss over its first value")
+    return canvas.close(
+        f"Training ({model.representation.recipe} recipe)", xlabel="step", ylabel="loss over its first value"
+    )

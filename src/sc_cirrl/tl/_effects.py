@@ -1,31 +1,24 @@
 from collections.abc import Sequence
 
-import numpy as np
 import pandas as pd
 from anndata import AnnData
-from threadpoolctl import threadpool_limits
 
 from sc_cirrl._head import check_level
-from sc_cirrl._pipeline._effects import Contrasts, significance_table
-
-
-def _table(contrasts: Contrasts, response: int, level: float) -> pd.DataFrame:
-    found = contrasts.effects(response)
-    effect, predicted, is_measured = found.informed.value, found.blind.value, found.is_measured
-    columns = {
-        "predicted": predicted,
-        "observed": np.where(is_measured & is_measured[0], found.observed.shift, np.nan),
-        "explained": np.where(is_measured, predicted, np.nan),
-        "unexplained": np.where(is_measured, effect - predicted, np.nan),
-        "targets_response": contrasts.targets_response(response),
-    }
-    sizes = pd.DataFrame({"n_cells": found.predicted.n_cells, "n_measured": found.observed.n_cells}, contrasts.labels)
-    tests = significance_table(found.informed, contrasts.labels, np.arange(len(effect)) > 0, level)
-    return pd.concat([sizes.loc[tests.index], tests], axis=1).join(pd.DataFrame(columns, contrasts.labels))
+from sc_cirrl._pipeline._comparing import By, Compared
+from sc_cirrl._pipeline._effects import effects_table
+from sc_cirrl._store import read_result
+from sc_cirrl._utils._cluster import one_blas_thread
 
 
 def effects(
-    adata: AnnData, *, response: str | Sequence[str] | None = None, key: str | None = None, level: float = 0.9
+    adata: AnnData,
+    *,
+    response: str | Sequence[str] | None = None,
+    by: By = None,
+    groupby: str | None = None,
+    replicate_key: str | None = None,
+    key: str | None = None,
+    level: float = 0.9,
 ) -> pd.DataFrame:
     """Estimate how much each perturbation changes each response, whether or not the response was measured.
 
@@ -41,6 +34,13 @@ def effects(
         may be NaN or absent in any of them.
     response
         The responses to report. By default, all.
+    by
+        `"label"` gives a row for each label. `"target"` gives one for each target, from all the cells that carry it
+        and adjusted for their other targets. That is the default where most cells' labels are too rare to be groups.
+    groupby
+        A column of `obs` with cell lines or cultures, in each of which the effects are estimated.
+    replicate_key
+        A column of `obs` with wells or donors, whose spread then enters the error.
     key
         The model, if there are several.
     level
@@ -79,8 +79,10 @@ def effects(
     (20, 0)
     """
     check_level(level)
-    contrasts = Contrasts.read(adata, key)
-    model = contrasts.result.model
-    with threadpool_limits(1, "blas"):
-        tables = {model.responses[r]: _table(contrasts, r, level) for r in model.positions(response)}
-    return pd.concat(tables, names=["response"]).reset_index()
+    result = read_result(adata, key)
+    responses = result.model.positions(response)
+    if result.reading.is_adapted:
+        raise ValueError("Adapting absorbs the residuals that this needs. Use `predict` instead of `adapt`.")
+    compared = Compared.read(adata, key, result, by=by, groupby=groupby, replicate_key=replicate_key)
+    with one_blas_thread():
+        return effects_table(result, compared, responses, level)

@@ -1,27 +1,14 @@
 from collections.abc import Sequence
-from functools import partial
 
-import numpy as np
 import pandas as pd
 from anndata import AnnData
-from threadpoolctl import threadpool_limits
+from scipy.special import ndtri
 
+from sc_cirrl._comparison import adjusted, compare
 from sc_cirrl._head import check_level
-from sc_cirrl._pipeline._effects import Contrasts, significance_table
+from sc_cirrl._pipeline._comparing import Compared
+from sc_cirrl._store import read_result
 from sc_cirrl.get._tables import by_response, describe
-
-
-def _ranking(contrasts: Contrasts, level: float, response: int) -> pd.DataFrame:
-    model, found = contrasts.result.model, contrasts.effects(response)
-    n_cells, min_cells = found.residual.n_cells, max(2, model.params["min_cells"])
-    if n_cells[0] < min_cells or (n_cells[1:] < min_cells).all():
-        raise ValueError(
-            f"Ranking needs {min_cells} controls ({contrasts.labels[0]!r}) and a perturbation as large, with values of "
-            f"{model.responses[response]!r}. For a response that was not measured, use `tl.effects`."
-        )
-    is_tested = (n_cells >= min_cells) & (np.arange(len(n_cells)) > 0)
-    table = significance_table(found.unexplained, contrasts.labels, is_tested, level)
-    return table.assign(n_cells=pd.Series(n_cells, contrasts.labels)).join(describe(model, table.index, response))
 
 
 def rank_perturbations(
@@ -62,6 +49,20 @@ def rank_perturbations(
     'gene3'
     """
     check_level(level)
-    contrasts = Contrasts.read(adata, key)
-    with threadpool_limits(1, "blas"):
-        return by_response(contrasts.result.model, response, partial(_ranking, contrasts, level))
+    result = read_result(adata, key)
+    compared = Compared.read(adata, key, result)
+    found = compare(compared.design, compared.observed - compared.blind(result.model.heads))
+
+    def table(r: int) -> pd.DataFrame:
+        effect, margin, pvalue = (
+            found.shift[:, r],
+            ndtri((1 + level) / 2) * found.variance[:, r] ** 0.5,
+            found.pvalue[:, r],
+        )
+        columns = {"effect": effect, "effect_low": effect - margin, "effect_high": effect + margin, "pvalue": pvalue}
+        rows = pd.DataFrame(
+            columns | {"padj": adjusted(pvalue), "n_cells": found.n_cells[:, r]}, compared.perturbations
+        )
+        return rows.join(describe(result, rows.index, r)).sort_values("pvalue")
+
+    return by_response(result.model, response, table)

@@ -5,8 +5,8 @@ from typing import Literal
 from anndata import AnnData
 
 from sc_cirrl._head import check_gamma
-from sc_cirrl._pipeline._performance import log_performance
-from sc_cirrl._store import check_writable, find, read_model, read_result, write, write_model
+from sc_cirrl._pipeline._describing import log_performance
+from sc_cirrl._store import Result, check_writable, find, has_cells, read_model, read_result, write
 
 
 def set_gamma(
@@ -45,15 +45,12 @@ def set_gamma(
     check_gamma(gamma)
     adata, key = find(adata, key)
     check_writable(adata, [key])
-    before = read_model(adata, key)
-    if before.adapted:
+    result = read_result(adata, key) if has_cells(adata, key) else None
+    if result is not None and result.reading.is_adapted:
         raise ValueError("These predictions were adapted. Set γ on the reference, then call `adapt` again.")
-    heads = before.heads.with_gamma(gamma, before.positions(response))
-    after = replace(before, regression=heads, params=before.params | {"gamma": gamma})
-    if adata.n_obs:
-        result = read_result(adata, key)
-        predicted = after.predict(result.latents, result.score) + result.offset
-        write(adata, {key: replace(result, model=after, predicted=predicted)})
-    else:
-        write_model(adata, key, after)
-    log_performance(after)
+    model = read_model(adata, key) if result is None else result.model
+    changed = model.positions(response)
+    heads = [head.at(gamma) if r in changed else head for r, head in enumerate(model.heads)]
+    model = replace(model, heads=heads, params=model.params | {"gamma": gamma})
+    write(adata, {key: model if result is None else Result.of(model, result)}, has_new_latents=False)
+    log_performance(model)

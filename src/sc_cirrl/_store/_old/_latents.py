@@ -1,10 +1,13 @@
-"""The default encoder of format 1, for prediction only. Its first latent predicts the response; the rest are PCs."""
+"""The representations of formats 1 and 2, with format 1's default encoder, whose first latent is a prediction."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
+from sc_cirrl._latents import ENCODERS, Decoder, Representation
 from sc_cirrl._predictor._novelty import Novelty
+from sc_cirrl._store._plain import from_plain
 from sc_cirrl._utils._network import Layers, forward, select
 
 #: What format 1 left to the code, and the present format stores.
@@ -16,6 +19,8 @@ CONSTANTS = {
     "max_least_value": 10.0,
 }
 _CELLS_AT_ONCE = 2048
+#: Format 1 kept nothing of the genes' distribution. With this variance, a missing gene cannot be filled in.
+UNKNOWN_VARIANCE = 1e30
 
 
 @dataclass(frozen=True)
@@ -87,3 +92,31 @@ class EnsembleEncoder:
         return np.vstack(
             [self._encode(x[start : start + _CELLS_AT_ONCE]) for start in range(0, len(x), _CELLS_AT_ONCE)]
         )
+
+
+OLD_ENCODERS: dict[str, type] = {"ensemble": EnsembleEncoder}
+
+
+def _encoder_of_format_1(entry: dict[str, Any]) -> Any:
+    recipe, weights, params = entry["recipe"], entry["weights"], entry["params"]
+    if recipe == "recovered":
+        return from_plain(ENCODERS[recipe], weights | {"kink_rounding": 0.06}, "weights/")
+    is_ensemble = recipe == "ensemble"
+    layers = [f"{kind}{i}" for i in range(1 + (params["depth"] or 1 + is_ensemble)) for kind in ("weight", "bias")]
+    for name in {*layers, *["skip"] * bool(is_ensemble or params["skip"])}.difference(weights["layers"]):
+        raise KeyError(f"weights/layers/{name}")
+    return from_plain(EnsembleEncoder if is_ensemble else ENCODERS[recipe], weights | CONSTANTS, "weights/")
+
+
+def migrated_representation(entry: dict[str, Any], n_genes: int) -> Representation:
+    """A format 2 entry may itself hold a model of format 1, and then has no profile."""
+    if entry["format_version"] == 1:
+        encoder, profile = _encoder_of_format_1(entry), None
+    else:
+        encoder = from_plain((ENCODERS | OLD_ENCODERS)[entry["recipe"]], entry["weights"], "weights/")
+        profile = entry["schema"]["profile"]
+    if profile is None:
+        decoder = Decoder(np.zeros(n_genes), np.zeros((n_genes, 1)), np.full(n_genes, UNKNOWN_VARIANCE))
+    else:
+        decoder = from_plain(Decoder, profile["factors"], "schema/profile/factors/")
+    return Representation(str(entry["recipe"]), encoder, decoder, entry["history"], entry["elbow"])

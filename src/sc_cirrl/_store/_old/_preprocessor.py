@@ -1,4 +1,4 @@
-"""How a model of format 1 read its data, as today's `Schema`."""
+"""How a model of format 1 or 2 read its data."""
 
 from dataclasses import fields
 
@@ -6,9 +6,10 @@ import numpy as np
 
 from sc_cirrl._data._batches import Batches
 from sc_cirrl._data._labels import Labelling
-from sc_cirrl._data._schema import Locations, Schema
+from sc_cirrl._data._schema import Locations, Preprocessor
 from sc_cirrl._data._values._reader import Panel
 from sc_cirrl._data._values._transform import COUNTS, LOG, UNKNOWN, Transform
+from sc_cirrl._store._plain import from_plain
 
 
 def _text(values: np.ndarray) -> np.ndarray:
@@ -63,7 +64,7 @@ def _batches(batches: dict) -> Batches:
     )
 
 
-def schema_from_format_1(entry: dict) -> Schema:
+def _from_format_1(entry: dict) -> Preprocessor:
     """The schema of a format-1 entry of `uns`. A part that is missing raises a `KeyError`."""
     params, labels, features = entry["params"], entry["labelling"], entry["features"]
     response, is_gene = str(params["response"]), bool(params["response_is_gene"])
@@ -71,7 +72,7 @@ def schema_from_format_1(entry: dict) -> Schema:
     genes = entry["response_features"] if is_gene and locations["obsm"] else features
     if not genes["uses_depth_key"]:
         locations["depth_key"] = None
-    return Schema(
+    return Preprocessor(
         labelling=Labelling(
             str(labels["env_key"]),
             list(_text(labels["control"])),
@@ -92,3 +93,10 @@ def schema_from_format_1(entry: dict) -> Schema:
         batches=_batches(entry["batches"]) if locations["batch_key"] else None,
         profile=None,
     )
+
+
+def migrated_preprocessor(entry: dict) -> Preprocessor:
+    """A format 2 entry may itself hold a model of format 1, and then has no profile."""
+    if entry["format_version"] == 1:
+        return _from_format_1(entry)
+    return from_plain(Preprocessor, entry["schema"], "schema/")

@@ -1,0 +1,36 @@
+"""What sequencing depth alone does to a value.
+
+The mean of log1p falls with depth, so shallow cells would make hits of any gene. Depth cannot serve as a covariate, as
+deeper cells also differ in their biology. Thinning a cell's counts changes its depth and nothing else, so the change
+that follows is depth's alone, for a gene's value and for a network's prediction alike.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+_DEGREE = 3
+
+
+@dataclass(frozen=True)
+class DepthCurve:
+    """Some values as cubics in log depth, which stay level beyond the depths that were seen."""
+
+    limits: np.ndarray
+    #: (powers, values).
+    coef: np.ndarray
+
+    @classmethod
+    def of(cls, log_depth: np.ndarray, thinned_log_depth: np.ndarray, change: np.ndarray) -> "DepthCurve":
+        """From the same cells as they are and thinned. `change` is (cells, values), and NaN where one is unknown."""
+        limits = np.quantile(np.append(log_depth, thinned_log_depth), [0.001, 0.999])
+        terms, is_known = _powers(thinned_log_depth, limits) - _powers(log_depth, limits), ~np.isnan(change)
+        gram = np.tensordot(is_known.T, terms[:, :, None] * terms[:, None], 1) + 1e-6 * np.eye(_DEGREE)
+        return cls(limits, np.linalg.solve(gram, (np.nan_to_num(change).T @ terms)[..., None])[..., 0].T)
+
+    def __call__(self, log_depth: np.ndarray, columns: slice = slice(None)) -> np.ndarray:
+        return _powers(log_depth, self.limits).astype(np.float32) @ self.coef[:, columns].astype(np.float32)
+
+
+def _powers(log_depth: np.ndarray, limits: np.ndarray) -> np.ndarray:
+    return np.vander(np.clip(log_depth, *limits) - limits.mean(), _DEGREE + 1)[:, :-1]
