@@ -24,7 +24,7 @@ from scipy import sparse
 
 DATA = Path(os.environ.get("SC_CIRRL_SCREENS", Path(__file__).parents[2] / "shared" / "data"))
 #: The commit of the previous release, which speed is compared with.
-RELEASED = "541a3f6"
+RELEASED = "874fccd"
 logging.getLogger("sc_cirrl").setLevel(logging.ERROR)
 warnings.filterwarnings("ignore", message=".*(feature names|index).*")
 

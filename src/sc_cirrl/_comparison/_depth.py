@@ -23,13 +23,14 @@ class DepthCurve:
     @classmethod
     def of(cls, log_depth: np.ndarray, thinned_log_depth: np.ndarray, change: np.ndarray) -> "DepthCurve":
         """From the same cells as they are and thinned. `change` is (cells, values), and NaN where one is unknown."""
+        log_depth, thinned_log_depth = log_depth.astype(float), thinned_log_depth.astype(float)
         limits = np.quantile(np.append(log_depth, thinned_log_depth), [0.001, 0.999])
         terms, is_known = _powers(thinned_log_depth, limits) - _powers(log_depth, limits), ~np.isnan(change)
         gram = np.tensordot(is_known.T, terms[:, :, None] * terms[:, None], 1) + 1e-6 * np.eye(_DEGREE)
         return cls(limits, np.linalg.solve(gram, (np.nan_to_num(change).T @ terms)[..., None])[..., 0].T)
 
-    def __call__(self, log_depth: np.ndarray, columns: slice = slice(None)) -> np.ndarray:
-        return _powers(log_depth, self.limits).astype(np.float32) @ self.coef[:, columns].astype(np.float32)
+    def __call__(self, log_depth: np.ndarray) -> np.ndarray:
+        return _powers(log_depth, self.limits).astype(np.float32) @ self.coef.astype(np.float32)
 
 
 def _powers(log_depth: np.ndarray, limits: np.ndarray) -> np.ndarray:

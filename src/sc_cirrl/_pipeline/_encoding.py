@@ -1,7 +1,6 @@
 """One pass of a screen's cells through the latents and the predictor, which leaves all that the tables need."""
 
 from dataclasses import dataclass
-from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -14,15 +13,15 @@ from sc_cirrl._data._labels import joined
 from sc_cirrl._latents import Representation
 from sc_cirrl._predictor import Predictor
 from sc_cirrl._store import Encoded, Genes, Reading
-from sc_cirrl._utils._groups import balanced_sample
+from sc_cirrl._utils._groups import members
 from sc_cirrl._utils._memory import require_memory
 
 #: What a result holds for each cell and response, with the copies made on the way; and for each cell.
 _BYTES_PER_VALUE, _BYTES_PER_CELL = 64, 600
-#: This many cells show what the screen is like unperturbed.
-_REFERENCE_CELLS = 3000
-#: They are thinned in this many runs, so that little of a file is read again; and, if few, up to this many times.
-_THINNED_RUNS, _MAX_THINNINGS = 8, 3
+#: This many cells show what the screen is like unperturbed. They lie in a few runs, so that little of a file is read.
+_REFERENCE_CELLS, _N_RUNS = 3000, 8
+#: If they are fewer, they are thinned up to this many times.
+_MAX_THINNINGS = 3
 
 
 @dataclass(frozen=True)
@@ -80,36 +79,62 @@ class _Encoder:
     fold: np.ndarray
     #: (labels + 1, genes): the genes that each label targets. The last row serves the cells without a label.
     targeted: sparse.csr_array
+    #: The mean genes of the screen's controls.
+    usual: np.ndarray
 
-    def outputs(self, chunk: Chunk) -> tuple[np.ndarray, dict[str, Any]]:
-        """The predictors with the missing ones filled in, and the arrays of `Encoded` that follow from them."""
-        x = self.stages.representation.decoder.fill(chunk.x, self.is_present)
-        names = ("latents", "score", "left_out_score")
-        arrays = dict(zip(names, self.stages(x, chunk.depth, self.fold[chunk.rows]), strict=True))
-        return x, arrays | {"summary": x @ self.summary_axes, "observed": chunk.y, "log_depth": chunk.depth[:, :1]}
-
-    def own_residuals(self, x: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The cell, the gene and the residual of every transcript that is its cell's own target."""
-        cell, gene = self.targeted[self.codes[rows]].nonzero()
+    def _without_own_targets(self, x: np.ndarray, is_targeted: sparse.csr_array) -> np.ndarray:
+        """A target's own transcript counts as missing, and gets the value that the cell's other genes imply."""
+        cell, gene = is_targeted.nonzero()
         genes, position = np.unique(gene, return_inverse=True)
         decoder = self.stages.representation.decoder
         weights = decoder.precision_times(genes[:, None] == np.arange(x.shape[1]))
-        weights /= decoder.precision_diagonal[genes, None]
-        residual = np.einsum(
-            "ij,ij->i", x[cell] - decoder.mean.astype(np.float32), weights.astype(np.float32)[position]
+        weights = (weights / decoder.precision_diagonal[genes, None]).astype(np.float32)
+        filled = x.copy()
+        filled[cell, gene] -= np.einsum("ij,ij->i", (x - self.usual)[cell], weights[position])
+        return filled
+
+    def __call__(self, chunk: Chunk) -> dict[str, Any]:
+        """The arrays of `Encoded`, with the own transcript as the only artefact; and some to find the others by."""
+        x, fold = self.stages.representation.decoder.fill(chunk.x, self.is_present), self.fold[chunk.rows]
+        latents, score, left_out_score = self.stages(x, chunk.depth, fold)
+        summary, artefacts = (
+            x @ self.summary_axes,
+            np.zeros((len(x), latents.shape[1] + 2 * score.shape[1]), np.float32),
         )
-        return rows[cell], gene, residual
+        is_targeted = self.targeted[self.codes[chunk.rows]]
+        if len(own := np.flatnonzero(np.diff(is_targeted.indptr))):
+            filled = self._without_own_targets(x[own], is_targeted[own])
+            their_latents, _, their_score = self.stages(filled, chunk.depth[own], fold[own])
+            summary[own] = filled @ self.summary_axes
+            artefacts[own] = np.hstack(
+                [latents[own] - their_latents, left_out_score[own] - their_score, 0 * their_score]
+            )
+        if chunk.background is not None:
+            artefacts[:, -score.shape[1] :] = chunk.background
+        return {
+            "rows": chunk.rows,
+            "is_usable": chunk.is_usable,
+            "log_depth": chunk.depth[:, :1],
+            "latents": latents,
+            "summary": summary,
+            "score": score,
+            "left_out_score": left_out_score,
+            "observed": chunk.y,
+            "offset": chunk.y_offset.astype(np.float32),
+            "added_variance": np.zeros_like(score)
+            + (0 if chunk.added_variance is None else chunk.added_variance.astype(np.float32)),
+            "artefacts": artefacts,
+        }
 
-    def __call__(self, reference: np.ndarray, chunk: Chunk) -> tuple[np.ndarray, dict[str, Any], tuple, np.ndarray]:
-        x, arrays = self.outputs(chunk)
-        arrays |= {"offset": chunk.y_offset, "is_usable": chunk.is_usable}
-        arrays |= {"added_variance": chunk.added_variance, "background": chunk.background}
-        is_reference = np.isin(chunk.rows, reference) & chunk.is_usable
-        return chunk.rows, arrays, self.own_residuals(x, chunk.rows), x[is_reference]
+
+def _usable_genes(chunk: Chunk) -> tuple[np.ndarray, np.ndarray]:
+    return chunk.rows[chunk.is_usable], chunk.x[chunk.is_usable]
 
 
-def _thinned_outputs(encoder: _Encoder, chunk: Chunk) -> dict[str, np.ndarray]:
-    return encoder.outputs(chunk)[1] | {"is_usable": chunk.is_usable}
+def _categorical(codes: np.ndarray, names: Any) -> pd.Categorical:
+    position, distinct = pd.factorize(np.asarray(names, dtype=object))
+    found = pd.Categorical.from_codes(np.append(position, -1)[codes], pd.Index(distinct, dtype=object))
+    return found.remove_unused_categories()
 
 
 @dataclass(frozen=True)
@@ -125,87 +150,66 @@ class Pass:
     is_present: np.ndarray
     may_refer: np.ndarray
 
-    @cached_property
-    def _batch_codes(self) -> np.ndarray:
-        return np.zeros(len(self.fold), int) if self.batch is None else self.batch.codes.astype(int) + 1
+    def _reference(self, stages: Stages) -> Reference:
+        batch = np.zeros(len(self.fold), int) if self.batch is None else self.batch.codes.astype(int) + 1
+        is_control = self.may_refer & (self.labels.codes == 0)
+        has_controls = np.bincount(batch, is_control) >= max(stages.preprocessor.min_cells, 1)
+        candidates = np.where(np.where(has_controls[batch], is_control, self.may_refer), batch, -1)
+        batches = [rows for rows in members(candidates, batch.max() + 1) if len(rows)]
+        runs = [run for rows in batches for run in np.array_split(rows, max(1, _N_RUNS // len(batches)))]
+        rows = np.sort(np.concatenate([run[: -(-_REFERENCE_CELLS // len(runs))] for run in runs]))
+        rows, x = (np.concatenate(part) for part in zip(*self.stream.map(_usable_genes, rows), strict=True))
+        return Reference(rows, self.labels.codes[rows] == 0, stages.representation.decoder.fill(x, self.is_present))
 
-    def _reference_rows(self, min_cells: int) -> np.ndarray:
-        batch, is_control = self._batch_codes, self.may_refer & (self.labels.codes == 0)
-        has_controls = np.bincount(batch, is_control) >= max(min_cells, 1)
-        rows = np.flatnonzero(np.where(has_controls[batch], is_control, self.may_refer))
-        return rows[balanced_sample(batch[rows], _REFERENCE_CELLS, np.random.default_rng(0))]
+    def _remove_depth(self, arrays: dict[str, np.ndarray], encoder: _Encoder, rows: np.ndarray) -> None:
+        """Count what depth alone does among the artefacts, as thinning these cells shows it."""
+        streams = map(self.stream.thinned, range(min(-(-_REFERENCE_CELLS // max(len(rows), 1)), _MAX_THINNINGS)))
+        parts = [part for stream in streams if stream is not None for part in stream.map(encoder, rows)]
+        if not (parts and arrays["log_depth"].size and any(part["is_usable"].any() for part in parts)):
+            return
+        thinned = {name: np.concatenate([part[name][part["is_usable"]] for part in parts]) for name in parts[0]}
+        rows, depth = thinned["rows"], arrays["log_depth"][:, 0]
 
-    def _depth_curve(self, encoder: _Encoder, arrays: dict[str, np.ndarray], names: list[str]) -> DepthCurve | None:
-        """How depth alone moves these arrays, in the controls if there are any."""
-        rows = np.flatnonzero(self.may_refer & arrays["is_usable"])
-        rows = controls if len(controls := rows[self.labels.codes[rows] == 0]) else rows
-        rows = np.concatenate([run[: _REFERENCE_CELLS // _THINNED_RUNS] for run in np.array_split(rows, _THINNED_RUNS)])
-        seeds = range(min(_REFERENCE_CELLS // max(len(rows), 1), _MAX_THINNINGS))
-        streams = [stream for seed in seeds if (stream := self.stream.thinned(seed)) is not None]
-        if not (streams and len(rows) and arrays["log_depth"].size):
-            return None
-        parts = [part for stream in streams for part in stream.map(partial(_thinned_outputs, encoder), rows)]
-        is_usable = np.concatenate([part["is_usable"] for part in parts])
-        rows = np.tile(rows, len(streams))[is_usable]
-        change = np.vstack([np.hstack([part[name] for name in ("log_depth", *names)]) for part in parts])[is_usable]
-        change -= np.hstack([arrays[name][rows] for name in ("log_depth", *names)])
-        before = arrays["log_depth"][rows, 0].astype(float)
-        return DepthCurve.of(before, before + change[:, 0], change[:, 1:]) if len(rows) else None
+        def effect(
+            name: str, on: np.ndarray | slice = slice(None), among: np.ndarray | slice = slice(None)
+        ) -> np.ndarray:
+            change = (thinned[name] - arrays[name][rows])[among]
+            curve = DepthCurve.of(depth[rows][among], thinned["log_depth"][among, 0], change)
+            return curve(depth[on]) - curve(depth[rows]).mean(axis=0)
 
-    def _read(self, encoder: _Encoder, reference: np.ndarray) -> tuple[dict[str, Any], list[np.ndarray], np.ndarray]:
-        """Every cell's arrays, the own transcripts' residuals, and the predictors of the usable reference cells."""
-        arrays: dict[str, np.ndarray] = {}
-        own, kept = [], []
-        for rows, parts, residuals, x in self.stream.map(partial(encoder, reference)):
-            own.append(residuals)
-            kept.append(x)
-            for name, part in parts.items():
-                if part is not None and name not in arrays:
-                    dtype = part.dtype if name in ("observed", "is_usable") else np.float32
-                    arrays[name] = np.zeros((len(self.fold), *part.shape[1:]), dtype)
-                if part is not None:
-                    arrays[name][rows] = part
-        return arrays, [np.concatenate(part) for part in zip(*own, strict=True)], np.vstack(kept)
-
-    def _categorical(self, codes: np.ndarray, names: Any) -> pd.Categorical:
-        position, distinct = pd.factorize(np.asarray(names, dtype=object))
-        found = pd.Categorical.from_codes(np.append(position, -1)[codes], pd.Index(distinct, dtype=object))
-        return found.remove_unused_categories()
+        n_latent, n_responses = arrays["latents"].shape[1], arrays["score"].shape[1]
+        of_latents, of_scores, of_observed = np.split(arrays["artefacts"], [n_latent, n_latent + n_responses], axis=1)
+        arrays["summary"] -= effect("summary")
+        of_latents += effect("latents")
+        of_observed += effect("observed")
+        # Each fold's networks answer to depth in their own way.
+        for fold in np.unique(self.fold) if encoder.stages.predictor else ():
+            cells, has_own = self.fold == fold, fold >= 0 and (self.fold[rows] == fold).any()
+            of_scores[cells] += (
+                effect("left_out_score", cells, self.fold[rows] == fold) if has_own else effect("score", cells)
+            )
 
     def encode(self, stages: Stages, summary_axes: np.ndarray, genes: Genes) -> tuple[Encoded, Reference]:
-        labels, preprocessor = self.labels, stages.preprocessor
-        targeted = sparse.csr_array(labels.carries @ preprocessor.targeted(labels.target_names))
+        labels, labelling, reference = self.labels, self.reading.labelling, self._reference(stages)
+        targeted = sparse.csr_array(labels.carries @ stages.preprocessor.targeted(labels.target_names))
         targeted.resize(len(labels.names) + 1, len(self.is_present))
-        encoder = _Encoder(stages, summary_axes, self.is_present, labels.codes.astype(np.int32), self.fold, targeted)
-        rows = self._reference_rows(preprocessor.min_cells)
-        arrays, (cell, gene, residual), x = self._read(encoder, rows)
-        rows = rows[arrays["is_usable"][rows]]
-        reference = Reference(rows, labels.codes[rows] == 0, x)
-
-        # A target's own transcript counts as missing: all that it adds beyond the other genes is an artefact.
-        usual = x[reference.are_controls].mean(axis=0) if reference.are_controls.any() else genes.control_mean
-        own = sparse.csr_array(
-            (residual - stages.residuals(usual[None])[0, gene], (cell, gene)), (len(self.fold), len(usual))
+        controls = reference.x[reference.are_controls]
+        usual = (controls.mean(axis=0) if len(controls) else genes.control_mean).astype(np.float32)
+        encoder = _Encoder(
+            stages, summary_axes, self.is_present, labels.codes.astype(np.int32), self.fold, targeted, usual
         )
-        slopes = np.hstack([genes.on_latents, genes.on_scores, 0 * genes.on_scores]) / genes.sd[:, None]
-        artefacts = own.astype(np.float32) @ slopes.astype(np.float32)
-        arrays["summary"] -= own.astype(np.float32) @ summary_axes
-        if curve := self._depth_curve(encoder, arrays, ["latents", "left_out_score", "observed", "summary"]):
-            artefacts += curve(arrays["log_depth"][:, 0], slice(slopes.shape[1]))
-            arrays["summary"] -= curve(arrays["log_depth"][:, 0], slice(slopes.shape[1], None))
-        if "background" in arrays:
-            artefacts[:, -len(preprocessor.responses) :] += arrays["background"]
 
-        codes, labelling = np.where(arrays["is_usable"], labels.codes, -1), self.reading.labelling
+        arrays: dict[str, np.ndarray] = {}
+        for parts in self.stream.map(encoder):
+            arrays = arrays or {name: np.empty((len(self.fold), *p.shape[1:]), p.dtype) for name, p in parts.items()}
+            for name, part in parts.items():
+                arrays[name][parts["rows"]] = part
+        self._remove_depth(arrays, encoder, reference.rows)
+
+        codes = np.where(arrays.pop("is_usable"), labels.codes, -1)
         targets = joined(labels.carries, labels.target_names, labelling.sep or "+") if labelling.target_key else None
-        encoded = Encoded(
-            reading=self.reading,
-            env=self._categorical(codes, labels.names),
-            target=self._categorical(codes, [labelling.control_name, *targets[1:]]) if targets else None,
-            batch=self.batch,
-            fold=self.fold,
-            added_variance=arrays.get("added_variance", np.zeros_like(arrays["offset"])),
-            artefacts=artefacts,
-            **{name: arrays[name] for name in ("latents", "summary", "score", "left_out_score", "observed", "offset")},
-        )
-        return encoded, reference
+        del arrays["rows"], arrays["log_depth"]
+        target = _categorical(codes, [labelling.control_name, *targets[1:]]) if targets else None
+        return Encoded(
+            self.reading, _categorical(codes, labels.names), target, self.batch, self.fold, **arrays
+        ), reference

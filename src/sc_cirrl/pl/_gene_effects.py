@@ -9,7 +9,7 @@ from anndata import AnnData
 from sc_cirrl import get
 from sc_cirrl._store import read_model
 from sc_cirrl.get._gamma_path import stable_heads
-from sc_cirrl.pl._canvas import BLUE, GREY, INK, PALETTE, RED, Canvas, documented, short
+from sc_cirrl.pl._canvas import BLUE, GREY, INK, PALETTE, RED, Canvas, documented, short, short_labels
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -55,7 +55,7 @@ def gene_effects(
     top = effects.sort_values(key=np.abs).tail(n_genes)
     canvas = Canvas.open(ax, show, return_fig, (5.5, 1.3 + 0.22 * len(top)))
     canvas.ax.barh(range(len(top)), top, color=np.where(top > 0, RED, BLUE))
-    canvas.ax.set_yticks(range(len(top)), [short(gene) for gene in top.index])
+    canvas.ax.set_yticks(range(len(top)), short_labels(top.index))
     canvas.ax.axvline(0, color=INK, linewidth=0.8)
     subject = f"predicted {short(response)}" if latent is None else f"latent {latent}"
     return canvas.close(f"Genes that drive {subject}", xlabel="change for one standard deviation of the gene")
@@ -94,7 +94,7 @@ def gene_paths(
     canvas = Canvas.open(ax, show, return_fig, (7, 4))
     lines = [canvas.ax.plot(gammas, path, color=PALETTE[i % len(PALETTE)])[0] for i, path in enumerate(top.to_numpy())]
     canvas.gamma_axis(gammas, model.heads[position].gamma)
-    canvas.legend([*lines, canvas.ax.lines[-1]], [*map(short, top.index), str(canvas.ax.lines[-1].get_label())])
+    canvas.legend([*lines, canvas.ax.lines[-1]], [*short_labels(top.index), str(canvas.ax.lines[-1].get_label())])
     canvas.ax.axhline(0, color=GREY, linewidth=0.6)
     return canvas.close(
         f"Gene effects on predicted {short(response)} against γ", ylabel="change for one standard deviation"

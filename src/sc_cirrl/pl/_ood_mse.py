@@ -8,7 +8,7 @@ from anndata import AnnData
 
 from sc_cirrl import get
 from sc_cirrl._store import read_result
-from sc_cirrl.pl._canvas import BLUE, GREY, INK, ORANGE, PURPLE, RED, Canvas, documented, short
+from sc_cirrl.pl._canvas import BLUE, GREY, INK, ORANGE, PURPLE, RED, Canvas, documented, short, short_labels
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -118,7 +118,7 @@ def ood_mse(
         if is_named:
             ax.set_xticks(
                 table["x"],
-                [short(label) for label in table.index],
+                short_labels(table.index),
                 rotation=90,
                 fontsize="x-small" if n > 30 else "small",
             )
