@@ -19,7 +19,7 @@ PUBLIC = {
 def test_data_come_first_and_the_rest_by_keyword(name):
     parameters = inspect.signature(PUBLIC[name]).parameters
     positional = [key for key, parameter in parameters.items() if parameter.kind is parameter.POSITIONAL_OR_KEYWORD]
-    assert positional in ([], ["adata"], ["mdata"], ["table"], ["adata", "reference"], ["adata", "gamma"])
+    assert positional in ([], ["adata"], ["mdata"], ["table"], ["result"], ["adata", "reference"], ["adata", "gamma"])
     described = PUBLIC[name].__doc__.partition("Parameters")[2].partition("Returns")[0]
     assert all(key in described for key in parameters)
 

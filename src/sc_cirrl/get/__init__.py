@@ -1,6 +1,7 @@
 """Tables and figures of merit from a fitted model. Nothing here changes its input."""
 
 from sc_cirrl.get._errors import errors
+from sc_cirrl.get._fold_changes import fold_changes
 from sc_cirrl.get._gamma_path import gamma_path
 from sc_cirrl.get._gene_effects import gene_effects
 from sc_cirrl.get._model import model
@@ -12,6 +13,7 @@ from sc_cirrl.get._verdict import verdict
 
 __all__ = [
     "errors",
+    "fold_changes",
     "gamma_path",
     "gene_effects",
     "intervals",

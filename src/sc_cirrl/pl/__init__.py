@@ -2,6 +2,7 @@
 
 from sc_cirrl.pl._compare import compare
 from sc_cirrl.pl._effects import effects
+from sc_cirrl.pl._fold_changes import fold_changes
 from sc_cirrl.pl._gamma_path import gamma_path
 from sc_cirrl.pl._gene_effects import gene_effects, gene_paths
 from sc_cirrl.pl._latents import latents
@@ -14,6 +15,7 @@ __all__ = [
     "compare",
     "effects",
     "elbow",
+    "fold_changes",
     "gamma_path",
     "gene_effects",
     "gene_paths",
