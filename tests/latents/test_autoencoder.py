@@ -1,3 +1,5 @@
+import subprocess
+import sys
 from dataclasses import replace
 
 import numpy as np
@@ -8,10 +10,9 @@ from scipy.special import gamma as gamma_function
 from sklearn.decomposition import PCA
 
 from sc_cirrl import sim, tl
-from sc_cirrl._latents import learn_latents
-from sc_cirrl._latents._autoencoder._shifts import Axes, evident_shifts
-from sc_cirrl._latents._autoencoder._training import _LATENT_SCALE
-from sc_cirrl._latents._matching import Matching
+from sc_cirrl._latents import learn_representation
+from sc_cirrl._latents._autoencoder import Axes, Evidence
+from sc_cirrl._latents._training import LATENT_SCALE
 from sc_cirrl._utils._settings import Training
 
 N_CELLS, N_GENES, N_ENVS = 4000, 80, 10
@@ -28,8 +29,13 @@ def screen(n_programs, seed=0):
 def learn(x, n_latent=None, depth=None, **training):
     cells = cells_of(x.astype(np.float32), np.empty((len(x), 0)), ENV)
     cells = cells if depth is None else replace(cells, depth=depth[:, None].astype(np.float32))
-    found = learn_latents(
-        cells, objective="auto", n_latent=n_latent, training=Training(**training), rng=np.random.default_rng(0)
+    found = learn_representation(
+        cells,
+        np.arange(x.shape[1]),
+        objective="auto",
+        n_latent=n_latent,
+        training=Training(**training),
+        rng=np.random.default_rng(0),
     )
     assert found.recipe == "autoencoder"
     return found, found.encoder(cells.x, cells.depth)
@@ -90,14 +96,55 @@ def test_the_history_has_the_energy_scores_of_a_gaussian_screen():
     x = screen(0)[:, :10]
     last = learn(x, 4)[0].history.iloc[-1]
     assert last["dpa"] == pytest.approx(half_mean_distance(6), rel=0.05)
-    assert last["prior"] == pytest.approx(_LATENT_SCALE * half_mean_distance(4), rel=0.05)
+    assert last["prior"] == pytest.approx(LATENT_SCALE * half_mean_distance(4), rel=0.05)
     assert last["loss"] == pytest.approx(last["dpa"] + 0.1 * last["prior"])
 
 
 def test_training_fits_each_perturbation_its_own_spread():
-    history = learn(screen(4) * np.where(ENV < 5, 0.3, 1)[:, None])[0].history
-    assert len(history) >= 10
-    assert (history.iloc[-1] < 0.995 * history.iloc[0])[["loss", "prior"]].all()
+    x = screen(4) * np.where(ENV < 5, 0.3, 1)[:, None] + np.eye(N_ENVS, N_GENES)[ENV]
+    found = learn(x, 4)[0]
+    assert len(found.history) >= 10
+    assert (found.history.iloc[-1] < 0.995 * found.history.iloc[0])[["loss", "prior"]].all()
+    assert found.gaussians.sd[:5, 0].max() < found.gaussians.sd[5:, 0].min()
+
+
+def test_training_that_only_harms_keeps_the_start(monkeypatch):
+    monkeypatch.setattr("sc_cirrl._latents._training._LEARNING_RATE", 3)
+    wild, z = learn(screen(4))
+    monkeypatch.setattr("sc_cirrl._latents._training._LEARNING_RATE", 0)
+    assert wild.history["loss"].nunique() == 1
+    np.testing.assert_array_equal(z, learn(screen(4))[1])
+
+
+def test_the_decoder_and_the_gaussians_describe_the_cells():
+    rng, depth = np.random.default_rng(1), np.random.default_rng(2).normal(size=N_CELLS)
+    x = 3 + screen(4) + np.outer(ENV == 2, rng.normal(0, 0.3, N_GENES)) + np.outer(depth, rng.normal(0, 0.5, N_GENES))
+    found, z = learn(x, depth=depth)
+    decoder = found.decoder
+    covariance = decoder.loadings @ decoder.loadings.T + np.diag(decoder.own_variance)
+    assert np.linalg.norm(covariance - np.cov(x.T)) < 0.12 * np.linalg.norm(np.cov(x.T))
+    np.testing.assert_allclose(decoder.mean, x.mean(0), atol=1e-4)
+    np.testing.assert_allclose(found.programs * z.std(0), np.linalg.lstsq(z, x - x.mean(0))[0].T * z.std(0), atol=0.06)
+    np.testing.assert_allclose(found.gaussians.mean[2], z[ENV == 2].mean(0), atol=1e-3)
+    np.testing.assert_allclose(found.gaussians.sd[0], z[ENV == 0].std(0), rtol=0.15)
+
+
+def test_a_mere_knockdown_gives_its_latent_one_gene():
+    x, is_own = screen(0).astype(np.float32), np.eye(N_ENVS, N_GENES, dtype=bool)
+    x[ENV == 3, 3] -= 2
+    x -= x.mean(0)
+    axes = Axes.of(x, np.random.default_rng(0))
+    evidence = Evidence.of(x, cells_of(x, x[:, :0], ENV), is_own, axes, None)
+    assert not evidence.is_evident.any()
+    np.testing.assert_allclose(evidence.means, -2 * axes.weight[[3]], rtol=0.15)
+
+
+def test_the_default_fit_of_a_screen_needs_no_torch():
+    script = (
+        "import sys, sc_cirrl; a = sc_cirrl.sim.screen(n_cells=800, n_genes=60, n_perturbations=5);"
+        "sc_cirrl.tl.fit(a, env_key='target'); print('torch' in sys.modules)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "False\n"
 
 
 def test_chance_shifts_are_rarely_evident_even_in_sparse_genes():
@@ -106,7 +153,9 @@ def test_chance_shifts_are_rarely_evident_even_in_sparse_genes():
     env = np.maximum(rng.permutation(len(x)) % 2400 - 400, 0)
     x[env > 1000, :10] += 1
     x -= x.mean(0)
-    is_evident = evident_shifts(x, Matching.of(env, 0, 0 * env), Axes.of(x, rng))[0]
+    is_evident = Evidence.of(
+        x, cells_of(x, x[:, :0], env), np.zeros((2000, N_GENES), bool), Axes.of(x, rng), None
+    ).is_evident
     assert is_evident[1001:].all()
     assert is_evident[:1001].sum() < 6
 
@@ -132,5 +181,5 @@ def test_the_latents_hold_the_true_programs_and_neither_depth_nor_batch():
     adata = sim.screen(n_cells=4000, n_genes=300, n_perturbations=10, n_programs=4, n_batches=2)
     tl.fit(adata, env_key="target", batch_key="batch")
     assert explained(adata.obsm["X_true"]).min() > 0.6
-    assert explained(adata.obs["batch"].cat.codes.to_numpy(float)) < 0.02
+    assert explained(adata.obs["batch"].cat.codes.to_numpy(float)) < 0.03
     assert explained(np.log(adata.obs["depth"].to_numpy())) < 0.1

@@ -5,8 +5,7 @@ from helpers import assert_same_predictions, predicted
 from scipy.special import gamma as gamma_function
 
 from sc_cirrl import sim, tl
-from sc_cirrl._latents._energy import energy_score
-from sc_cirrl._latents._paper import elbow
+from sc_cirrl._latents._paper import elbow, energy_score
 
 SCM = {"env_key": "env", "response": "y", "holdout": "test"}
 

@@ -4,10 +4,9 @@ import torch
 from helpers import cells_of
 
 from sc_cirrl import sim
-from sc_cirrl._latents import learn_latents
-from sc_cirrl._latents._recovery._gaussianity import Gaussianity
-from sc_cirrl._latents._recovery._lbfgs import lbfgs
-from sc_cirrl._latents._recovery._surface import Surface
+from sc_cirrl._latents import learn_representation
+from sc_cirrl._latents._charts import Surface, lbfgs
+from sc_cirrl._latents._recovery import Gaussianity
 from sc_cirrl._utils._settings import Training
 
 
@@ -17,10 +16,18 @@ def recovered(responses=lambda y: y, **setting):
     adata = adata[adata.obs["split"] == "train"]
     env = np.unique(adata.obs["env"].cat.codes, return_inverse=True)[1]
     cells = cells_of(np.array(adata.X, np.float32), responses(adata.obs[["y"]].to_numpy()), env)
-    found = learn_latents(cells, objective="auto", n_latent=None, training=Training(), rng=np.random.default_rng(0))
+    found = learn_representation(
+        cells,
+        np.arange(adata.n_vars),
+        objective="auto",
+        n_latent=None,
+        training=Training(),
+        rng=np.random.default_rng(0),
+    )
     z, truth = found.encoder(cells.x, cells.depth), np.asarray(adata.obsm["X_true"])
     assert found.recipe == "recovered"
     assert z.shape == truth.shape
+    assert found.programs.shape == (adata.n_vars, z.shape[1])
     design = np.column_stack([z, np.ones(len(z))])
     assert ((truth - design @ np.linalg.lstsq(design, truth)[0]).var(0) / truth.var(0)).mean() < 0.02
     return z

@@ -1,27 +1,16 @@
-"""Choosing the recipe that learns the latents. No choice here depends on γ."""
+"""Choosing the recipe that learns the latents. No choice here depends on γ.
+
+Importing torch takes longer than most fits, so it waits until a recipe needs it. The default on real screens does not.
+"""
 
 import numpy as np
+from scipy import sparse
 
-from sc_cirrl._latents._decoder import Decoder
-from sc_cirrl._latents._recovery._recover import recover
-from sc_cirrl._latents._representation import Found, Representation
+from sc_cirrl._latents._autoencoder import fit_autoencoder
+from sc_cirrl._latents._charts import first_guess
+from sc_cirrl._latents._representation import Representation
 from sc_cirrl._utils._cells import Cells
-from sc_cirrl._utils._linear import linear_approximation
 from sc_cirrl._utils._settings import Training
-
-
-def learn_latents(
-    cells: Cells, *, objective: str, n_latent: int | None, training: Training, rng: np.random.Generator
-) -> Found:
-    """Train the published autoencoder if asked; else the true latents if the data have them; else the default one."""
-    # These two import torch, which `predict` does without.
-    from sc_cirrl._latents._autoencoder._fit import fit_autoencoder
-    from sc_cirrl._latents._paper import fit_paper
-
-    if objective == "paper":
-        return fit_paper(cells, n_latent, training, rng)
-    recovery_rng, autoencoder_rng = rng.spawn(2)
-    return recover(cells, n_latent, recovery_rng) or fit_autoencoder(cells, n_latent, training, autoencoder_rng)
 
 
 def learn_representation(
@@ -32,18 +21,30 @@ def learn_representation(
     n_latent: int | None,
     training: Training,
     rng: np.random.Generator,
+    targeted: sparse.csr_array | None = None,
 ) -> Representation:
-    """Learn an encoder of the `latent_genes`, which are positions among the cells' genes, and a decoder of them all."""
-    from sc_cirrl._utils._training import torch_defaults
+    """Train the published autoencoder if asked; else the true latents if the data have them; else the default one.
 
-    seen = cells.with_genes(latent_genes)
+    The encoder reads the `latent_genes`, which are positions among the cells' genes. The decoder describes them all.
+    `targeted` is (environments, genes), and marks the transcripts of each one's own targets.
+    """
     if n_latent and n_latent > len(latent_genes):
         raise ValueError(f"n_latent={n_latent} is more than the {len(latent_genes)} predictors.")
-    with torch_defaults():
-        found = learn_latents(seen, objective=objective, n_latent=n_latent, training=training, rng=rng)
-    slopes, scale = linear_approximation(seen.x, found.encoder(seen.x, seen.depth))
-    weights = np.zeros((cells.x.shape[1], slopes.shape[1]))
-    weights[latent_genes] = slopes / scale[:, None]
-    mean = cells.x.mean(0, dtype=float)
-    decoder = Decoder.fit(cells.x - mean.astype(np.float32), mean, weights)
-    return Representation(found.recipe, found.encoder, decoder, found.history, found.elbow)
+    if objective == "paper":
+        from sc_cirrl._latents._paper import fit_paper
+
+        return fit_paper(cells.with_genes(latent_genes), n_latent, training, rng).described(cells, latent_genes, rng)
+    if training.device not in ("auto", "cpu"):
+        from sc_cirrl._utils._training import choose_device
+
+        choose_device(training.device, work=0)  # refuses a device that cannot be used
+    recovery_rng, autoencoder_rng = rng.spawn(2)
+    if guess := first_guess(cells, latent_genes, n_latent, recovery_rng):
+        from sc_cirrl._latents._recovery import recover
+
+        if found := recover(cells, guess, n_latent, recovery_rng):
+            return found.described(cells, latent_genes, rng)
+    if targeted is None:
+        targeted = sparse.csr_array((cells.n_envs, cells.x.shape[1]), dtype=bool)
+    is_own = targeted[:, latent_genes].toarray().astype(bool)
+    return fit_autoencoder(cells, latent_genes, is_own, n_latent, training.alpha, autoencoder_rng)

@@ -6,19 +6,24 @@ import numpy as np
 import pandas as pd
 import torch
 
-from sc_cirrl._latents._encoders import NetworkEncoder
-from sc_cirrl._latents._energy import energy_score
-from sc_cirrl._latents._representation import Found
+from sc_cirrl._latents._representation import Found, NetworkEncoder
 from sc_cirrl._utils._cells import Cells
 from sc_cirrl._utils._groups import group_means
 from sc_cirrl._utils._linear import principal_axes, weighted_gram
 from sc_cirrl._utils._network import Layers, forward, new_layers, select
 from sc_cirrl._utils._settings import Training
-from sc_cirrl._utils._training import Losses, Weights, choose_device, descend, tensor, threads
+from sc_cirrl._utils._training import Losses, Weights, choose_device, descend, tensor, threads, torch_defaults
 
 _MAX_AUTO_LATENTS = 8
 _MAX_NOISE_INPUTS = 16
 _EVALUATION_CELLS = 20_000
+
+
+def energy_score(observed: torch.Tensor, draws: torch.Tensor) -> torch.Tensor:
+    """E‖X − X̂‖ − ½ E‖X̂ − X̂′‖ for each model, from two draws for each cell, stacked along the cells."""
+    pair = draws.unflatten(1, (2, -1))
+    distance = torch.linalg.vector_norm(pair - observed.unsqueeze(-3), dim=3).mean((1, 2))
+    return distance - 0.5 * torch.linalg.vector_norm(torch.sub(*pair.unbind(1)), dim=2).mean(1)
 
 
 def _part(weights: Layers, prefix: str) -> Layers:
@@ -112,6 +117,7 @@ def elbow(losses: np.ndarray) -> int:
     return bend if losses[bend] - losses[-1] < 0.25 * drop else bend + 1
 
 
+@torch_defaults()
 def fit_paper(cells: Cells, n_latent: int | None, training: Training, rng: np.random.Generator) -> Found:
     """Train the autoencoder, at every size up to 8 at once if none is given. It never sees the response."""
     (n, d), mean = cells.x.shape, cells.x.mean(0, dtype=float).astype(np.float32)

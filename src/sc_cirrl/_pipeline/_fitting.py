@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import numpy as np
+from scipy import sparse
 
 from sc_cirrl._data import Prepared, Problem, prepare
 from sc_cirrl._head import Calibration, Head, Regression, environment_sums
@@ -52,6 +53,13 @@ def _check_responses(cells: Cells, names: list[str], min_cells: int) -> None:
             )
 
 
+def _targeted_genes(problem: Problem, data: Prepared) -> sparse.csr_array:
+    """(environments, genes): the transcripts that each environment's first cell has a guide against."""
+    env, labels = data.split.env, problem.labels
+    first = np.unique(env, return_index=True)[1][-data.sample.n_envs :]
+    return labels.carries[labels.codes[first]] @ data.preprocessor.targeted(labels.target_names)
+
+
 def _describe_genes(stages: Stages, cells: Cells) -> Genes:
     def some(rows: np.ndarray, n_wanted: int) -> np.ndarray:
         return rows[:: max(1, len(rows) // n_wanted)]
@@ -93,6 +101,7 @@ def fit_prepared(problem: Problem, data: Prepared, options: Options) -> Result:
         n_latent=None if options.n_latent == "auto" else int(options.n_latent),
         training=options.training,
         rng=latent_rng,
+        targeted=_targeted_genes(problem, data),
     )
     is_recovered = representation.recipe == "recovered"
     predictor, history = None, None

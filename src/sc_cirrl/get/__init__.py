@@ -6,6 +6,7 @@ from sc_cirrl.get._gamma_path import gamma_path
 from sc_cirrl.get._gene_effects import gene_effects
 from sc_cirrl.get._model import model
 from sc_cirrl.get._perturbations import perturbations
+from sc_cirrl.get._programs import programs
 from sc_cirrl.get._responses import predictions, responses, settings
 from sc_cirrl.get._summary import summary
 from sc_cirrl.get._uncertainty import intervals, risk_bound, shifts
@@ -20,6 +21,7 @@ __all__ = [
     "model",
     "perturbations",
     "predictions",
+    "programs",
     "responses",
     "risk_bound",
     "settings",

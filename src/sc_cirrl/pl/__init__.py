@@ -8,6 +8,7 @@ from sc_cirrl.pl._gene_effects import gene_effects, gene_paths
 from sc_cirrl.pl._latents import latents
 from sc_cirrl.pl._ood_mse import ood_mse
 from sc_cirrl.pl._perturbations import perturbations
+from sc_cirrl.pl._programs import programs
 from sc_cirrl.pl._rank_perturbations import rank_perturbations
 from sc_cirrl.pl._training import elbow, history
 
@@ -23,5 +24,6 @@ __all__ = [
     "latents",
     "ood_mse",
     "perturbations",
+    "programs",
     "rank_perturbations",
 ]

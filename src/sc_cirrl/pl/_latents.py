@@ -7,8 +7,10 @@ import numpy as np
 from anndata import AnnData
 
 from sc_cirrl import get
+from sc_cirrl._data import Labels
+from sc_cirrl._pipeline._comparing import stored_labels
 from sc_cirrl._store import Result, read_result
-from sc_cirrl.pl._canvas import GREY, PALETTE, Canvas, documented, short
+from sc_cirrl.pl._canvas import GREY, PALETTE, Canvas, documented, short, short_labels
 from sc_cirrl.pl._perturbations import named_groups
 
 if TYPE_CHECKING:
@@ -31,6 +33,12 @@ def _points(result: Result, components: tuple[int, int]) -> tuple[np.ndarray, li
     if len(components) != 2 or not all(1 <= component <= n_latent for component in components):
         raise ValueError(f"`components` must be two numbers from 1 to {n_latent}, not {components!r}.")
     return result.latents[:, np.subtract(components, 1)], [f"latent {component}" for component in components]
+
+
+def _carrying(labels: Labels, name: str, *, is_target: bool) -> np.ndarray:
+    """Mark the cells of a label, or those that carry a target."""
+    has_it = labels.carries @ (labels.target_names == name) if is_target else labels.names == name
+    return np.append(has_it, False)[labels.codes]
 
 
 def _ellipse(points: np.ndarray) -> np.ndarray:
@@ -75,11 +83,21 @@ def latents(
     furthest = table.obs[~is_control].sort_values("distance", ascending=False).index[:_N_FURTHEST]
     labels = named_groups(table, groups) or [*split.index[is_control], *furthest]
 
+    known = stored_labels(result)
     canvas, colours, handles = Canvas.open(ax, show, return_fig, (7, 4.6)), cycle(PALETTE), []
     for label in labels:
-        cells = points[(result.env == label) & np.isfinite(points).all(1)]
+        cells = points[
+            _carrying(known, label, is_target=table.uns["by"] == "target" and not is_control[label])
+            & np.isfinite(points).all(1)
+        ]
         colour, style = GREY if is_control[label] else next(colours), "--" if split[label] == "holdout" else "-"
         canvas.ax.plot(*cells[:: 1 + len(cells) // _CELLS_EACH].T, ".", color=colour, alpha=0.35, markersize=3)
         handles += canvas.ax.plot(*_ellipse(cells).T, color=colour, zorder=3, linestyle=style)
-    canvas.legend(handles, [short(label) + " (held out)" * (split[label] == "holdout") for label in labels])
+    canvas.legend(
+        handles,
+        [
+            name + " (held out)" * (part == "holdout")
+            for name, part in zip(short_labels(labels), split[labels], strict=True)
+        ],
+    )
     return canvas.close("Latents by perturbation, with 90% Gaussian ellipses", xlabel=x_name, ylabel=y_name)

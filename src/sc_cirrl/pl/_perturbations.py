@@ -8,18 +8,18 @@ from anndata import AnnData
 
 from sc_cirrl import get
 from sc_cirrl._data import spell_all
+from sc_cirrl._latents._map import MAX_MAPPED, tree
+from sc_cirrl._pipeline._comparing import By
 from sc_cirrl._utils._messages import listing
-from sc_cirrl.pl._canvas import Canvas, documented
-from sc_cirrl.pl._heat_map import clustered_order, draw_heat_map, heat_map_size
+from sc_cirrl.get._perturbations import clearest
+from sc_cirrl.pl._canvas import INK, Canvas, documented
+from sc_cirrl.pl._heat_map import draw_heat_map, heat_map_size
 
 if TYPE_CHECKING:
     from collections.abc import Sequence
 
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
-
-#: A shift of this many standard errors is drawn at half strength.
-_HALF_STRENGTH = 2
 
 
 def named_groups(table: AnnData, groups: Sequence[str] | None) -> list[str]:
@@ -29,12 +29,32 @@ def named_groups(table: AnnData, groups: Sequence[str] | None) -> list[str]:
     return labels
 
 
-def _directions(table: AnnData, origin: np.ndarray) -> pd.DataFrame:
-    """Each shift as a vector of length up to 1, which is short where its direction is mostly sampling noise."""
-    spread = np.nan_to_num(np.trace(table.obsm["covariance"], axis1=1, axis2=2))
-    shifts, sizes = table.to_df() - origin, table.obs["n_cells"].to_numpy()
-    noise = np.average(spread, weights=sizes) / sizes
-    return shifts.div(np.sqrt((shifts**2).sum(axis=1) + _HALF_STRENGTH**2 * noise), axis=0)
+def drawn_rows(table: AnnData, groups: Sequence[str] | None, limit: int) -> tuple[np.ndarray, str]:
+    """The positions of the `groups` or of the clearest perturbations, with alike ones together; and what they are."""
+    from scipy.cluster.hierarchy import leaves_list
+
+    is_control = table.obs["split"] == "control"
+    if is_control.all():
+        raise ValueError("These cells are all controls, so there are no perturbations to compare.")
+    rows = table.obs_names.get_indexer(named_groups(table, groups)) if groups is not None else np.array([], int)
+    if len(rows) > MAX_MAPPED:
+        raise ValueError(f"`groups` names {len(rows):,} perturbations, and at most {MAX_MAPPED} can be drawn.")
+    if len(rows):
+        what = f"{len(rows):,} perturbations"
+    else:
+        rows, n_all = clearest(table, limit), (~is_control).sum()
+        what = f"{n_all:,} perturbations" if len(rows) == n_all else f"The {limit} clearest of {n_all:,} perturbations"
+    if len(rows) > 2:
+        rows = rows[leaves_list(tree(table.obsm["direction"][rows]))]
+    # The blocks come first, in their order, and each keeps its members in the tree's.
+    block = table.obs["block"].cat.codes.to_numpy()[rows]
+    return rows[np.argsort(np.where(block < 0, table.n_obs, block.astype(int)), kind="stable")], what
+
+
+def reference_name(table: AnnData) -> str:
+    if table.obs["distance"].isna().all():
+        return "their average"
+    return "the controls" if (table.obs["split"] == "control").any() else "the other cells"
 
 
 @documented
@@ -42,6 +62,8 @@ def perturbations(
     adata: AnnData,
     *,
     groups: Sequence[str] | None = None,
+    by: By = None,
+    groupby: str | None = None,
     key: str | None = None,
     ax: Axes | None = None,
     show: bool | None = None,
@@ -50,26 +72,29 @@ def perturbations(
     """A clustered heat map of how alike the perturbations are: those that move cells the same way form a red block.
 
     Similarity is the cosine between two shifts from the controls in the latents. It fades to 0, also on the diagonal,
-    for a shift that is within its sampling noise. Of many perturbations, only some are named: zoom in with `groups`.
+    for a shift that may be noise. :func:`~sc_cirrl.get.perturbations` has the numbers and the outlined blocks. Of many
+    perturbations, the 300 clearest are drawn and only some are named: zoom in with `groups`.
 
     Parameters
     ----------
     adata
         A fitted or predicted AnnData.
     groups
-        The perturbations to draw. By default, all.
+        The perturbations to draw.
+    by, groupby
+        As in :func:`~sc_cirrl.get.perturbations`.
     key
         The model, if there are several.
     {common}
     """
-    table = get.perturbations(adata, key=key)
-    is_control = (table.obs["split"] == "control").to_numpy()
-    if not (labels := named_groups(table, groups) or list(table.obs_names[~is_control])):
-        raise ValueError("These cells are all controls, so there are no perturbations to compare.")
-    origin, origin_name = (is_control, "the controls") if is_control.any() else (~is_control, "their average")
-    directions = _directions(table, table.to_df()[origin].mean().to_numpy()).loc[labels]
-    directions = directions.iloc[clustered_order(directions.to_numpy())]
+    table = get.perturbations(adata, by=by, groupby=groupby, key=key)
+    rows, what = drawn_rows(table, groups, MAX_MAPPED)
+    directions = pd.DataFrame(table.obsm["direction"][rows], table.obs_names[rows])
 
-    canvas = Canvas.open(ax, show, return_fig, heat_map_size(len(labels), len(labels)))
+    canvas = Canvas.open(ax, show, return_fig, heat_map_size(len(rows), len(rows)))
     draw_heat_map(canvas, directions @ directions.T, limit=1, legend="similarity")
-    return canvas.close(f"{len(labels):,} perturbations, by their shifts from {origin_name}")
+    blocks = table.obs["block"].cat.codes.to_numpy()[rows]
+    for first, size in zip(*np.unique(blocks[blocks >= 0], return_index=True, return_counts=True)[1:], strict=True):
+        corners = first - 0.5 + size * np.array([[0, 0, 1, 1, 0], [0, 1, 1, 0, 0]])
+        canvas.ax.plot(*corners, color=INK, linewidth=0.8, scalex=False, scaley=False)
+    return canvas.close(f"{what},\nby their shifts from {reference_name(table)}")

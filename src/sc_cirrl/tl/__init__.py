@@ -3,6 +3,7 @@
 from sc_cirrl.tl._adapt import adapt
 from sc_cirrl.tl._compare import compare, cross_validate
 from sc_cirrl.tl._effects import effects
+from sc_cirrl.tl._escapes import escapes
 from sc_cirrl.tl._fit import fit
 from sc_cirrl.tl._fold_changes import fold_changes
 from sc_cirrl.tl._predict import predict
@@ -14,6 +15,7 @@ __all__ = [
     "compare",
     "cross_validate",
     "effects",
+    "escapes",
     "fit",
     "fold_changes",
     "predict",

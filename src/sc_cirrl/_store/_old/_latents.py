@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from sc_cirrl._latents import ENCODERS, Decoder, Representation
+from sc_cirrl._latents import ENCODERS, Decoder, Gaussians, Representation
 from sc_cirrl._predictor._novelty import Novelty
 from sc_cirrl._store._plain import from_plain
 from sc_cirrl._utils._network import Layers, forward, select
@@ -110,6 +110,7 @@ def _encoder_of_format_1(entry: dict[str, Any]) -> Any:
 
 def migrated_representation(entry: dict[str, Any], n_genes: int) -> Representation:
     """A format 2 entry may itself hold a model of format 1, and then has no profile."""
+    loadings = entry["loadings"]
     if entry["format_version"] == 1:
         encoder, profile = _encoder_of_format_1(entry), None
     else:
@@ -117,6 +118,12 @@ def migrated_representation(entry: dict[str, Any], n_genes: int) -> Representati
         profile = entry["schema"]["profile"]
     if profile is None:
         decoder = Decoder(np.zeros(n_genes), np.zeros((n_genes, 1)), np.full(n_genes, UNKNOWN_VARIANCE))
+        programs = np.full(np.shape(loadings if isinstance(loadings, np.ndarray) else loadings["of_latents"]), np.nan)
     else:
         decoder = from_plain(Decoder, profile["factors"], "schema/profile/factors/")
-    return Representation(str(entry["recipe"]), encoder, decoder, entry["history"], entry["elbow"])
+        programs = decoder.programs(loadings["of_latents"] / loadings["gene_sd"][:, None])
+    # Neither format kept the Gaussians.
+    unknown = np.full((entry["environments"]["split"].isin(["control", "train"]).sum(), programs.shape[1]), np.nan)
+    return Representation(
+        str(entry["recipe"]), encoder, decoder, programs, Gaussians(unknown, unknown), entry["history"], entry["elbow"]
+    )

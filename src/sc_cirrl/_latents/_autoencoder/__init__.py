@@ -1,1 +1,0 @@
-"""The default recipe: a light distributional autoencoder for noisy screens."""

@@ -1,0 +1,149 @@
+"""The map of perturbations: how far each has moved its cells in the latents, and which have moved them alike."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import sparse
+from scipy.special import fdtrc
+
+from sc_cirrl._comparison import MIN_TESTED_CELLS, Design, adjusted
+from sc_cirrl._utils._linear import whitener
+
+#: Similarities are tabulated, and drawn, for this many perturbations: the clearest.
+MAX_MAPPED = 300
+#: Perturbations form a block if their similarity is on average at least this.
+_ALIKE = 0.5
+#: The pooled covariance joins the controls' with the weight of this many cells for each latent.
+_POOLED_CELLS = 3
+
+
+@dataclass(frozen=True)
+class Regression:
+    """Values regressed on a design's perturbations and batches."""
+
+    design: Design
+    #: (perturbations, columns).
+    shift: np.ndarray
+    #: (cells, columns): each cell less the controls of its batch; and less its perturbations too. Unused cells have 0.
+    from_controls: np.ndarray
+    residuals: np.ndarray
+
+    @classmethod
+    def of(cls, design: Design, values: np.ndarray) -> "Regression":
+        values = np.where(design.is_used[:, None], values, 0).astype(float, copy=False)
+        coef = design.solve(design.summed.T @ values)
+        shift, residuals = coef[: design.n_perturbations], values - design.terms @ coef
+        return cls(design, shift, residuals + design.carries @ shift, residuals)
+
+    @property
+    def _n_levels(self) -> int:
+        return max(len(np.unique(self.design.levels.indices)), 1)
+
+    @property
+    def n_free(self) -> int:
+        return max(self.design.is_used.sum() - np.count_nonzero(self.design.n_cells) - self._n_levels, 1)
+
+    @property
+    def pooled_covariance(self) -> np.ndarray:
+        return self.residuals.T @ self.residuals / self.n_free
+
+    def unperturbed_covariance(self) -> tuple[np.ndarray, float]:
+        """That of the controls, topped up with the pooled one in case they are few; and its degrees of freedom."""
+        controls, n_pooled = self.residuals[self.design.is_control], _POOLED_CELLS * self.shift.shape[1]
+        weight = max(len(controls) - self._n_levels, 0) + n_pooled
+        covariance = (controls.T @ controls + n_pooled * self.pooled_covariance) / weight
+        # Satterthwaite's rule, where the pooled covariance includes the controls.
+        return covariance, min(weight**2 / (weight - n_pooled + n_pooled**2 / self.n_free), self.n_free)
+
+    def pvalues(self) -> np.ndarray:
+        """Hotelling's test of each shift. A perturbation's cells count as varying by no less than the controls do."""
+        design, (covariance, dof) = self.design, self.unperturbed_covariance()
+        whitening = whitener(covariance)
+        size, pvalues = whitening.shape[1], np.full(design.n_perturbations, np.nan)
+        if not 0 < size < dof:
+            return pvalues
+        white, is_tested = self.residuals @ whitening, design.n_cells >= MIN_TESTED_CELLS
+        spread = design.carries.T @ np.einsum("ij,ij->i", white, white) / np.maximum(design.n_cells - 1, 1) / size
+        variance = (design.noise + design.own_noise * np.maximum(spread - 1, 1e-12))[is_tested, None]
+        if design.replicate is not None:
+            # Along the principal axes of the replicates' means, their spreads add up independently.
+            units = design.summed[:, design.terms.shape[1] :]
+            means = units.T @ white / np.sqrt(np.maximum(units.sum(axis=0), 1))[:, None]
+            axes = np.linalg.eigh(means.T @ means)[1]
+            whitening, sums = whitening @ axes, design.summed.T @ (white @ axes)
+            between = np.asarray(design.between_replicates(sums, design.solve(sums), np.ones(size)))[is_tested]
+            variance = variance + between
+            share = (between / variance).max(axis=1)
+            dof = np.maximum(1 / (1 / dof + share**2 / design.replicate_dof) + size - 1, size)
+        statistic = ((self.shift[is_tested] @ whitening) ** 2 / variance).sum(axis=1)
+        # The perturbation's own spread is estimated too, which gives a few cells the long tail that they really have.
+        both_dof = 1 / (1 / (dof - size + 1) + 1 / (size * design.n_cells[is_tested]))
+        pvalues[is_tested] = fdtrc(size, both_dof, statistic / size * (dof - size + 1) / dof)
+        return pvalues
+
+    def drawn_in(self) -> "Regression":
+        """The same for cells that are no further from the controls than a typical one of those."""
+        design, whitening = self.design, whitener(self.pooled_covariance)
+        lengths = np.linalg.norm(self.residuals @ whitening, axis=1)
+        longest = np.median(lengths[design.is_control if design.is_control.any() else design.is_used])
+        lengths = np.linalg.norm(self.from_controls @ whitening, axis=1)
+        shares = np.divide(longest, lengths, out=np.ones_like(lengths), where=lengths > longest)
+        return Regression.of(design, self.from_controls * shares[:, None])
+
+
+def directions(shift: np.ndarray, noise: np.ndarray) -> np.ndarray:
+    """Each shift as a vector of length up to 1: its square is the share of the shift's that is not sampling `noise`."""
+    squares = np.maximum((shift**2).sum(axis=1), 1e-100)
+    return shift * np.sqrt(np.maximum(1 - noise / squares, 0) / squares)[:, None]
+
+
+@dataclass(frozen=True)
+class Shifts:
+    """Each perturbation against its controls. Where it has no cells, the figures mean nothing."""
+
+    #: (perturbations, latents).
+    shift: np.ndarray
+    #: Mahalanobis's, by the cells' spread within perturbations, less what sampling noise adds to its square.
+    distance: np.ndarray
+    pvalue: np.ndarray
+    padj: np.ndarray
+    #: Their products are the similarities. They fade to 0 as the evidence of a shift does.
+    direction: np.ndarray
+
+    @classmethod
+    def of(cls, fit: Regression) -> "Shifts":
+        """A hit must show in the cells' mean, and also once far cells are drawn in, so a few wild ones make none."""
+        covariance, noise = fit.pooled_covariance, fit.design.noise
+        white = fit.shift @ whitener(covariance)
+        distance = np.sqrt(np.maximum((white**2).sum(axis=1) - max(white.shape[1], 1) * noise, 0))
+        pvalue = np.maximum(fit.pvalues(), fit.drawn_in().pvalues())
+        padj = adjusted(pvalue)
+        direction = directions(fit.shift, max(np.trace(covariance), 1e-100) * noise)
+        return cls(fit.shift, distance, pvalue, padj, direction * np.nan_to_num(1 - padj)[:, None])
+
+
+def tree(direction: np.ndarray) -> np.ndarray:
+    """Average linkage on one less the similarity, for two perturbations or more."""
+    from scipy.cluster.hierarchy import linkage
+
+    similarity = (direction @ direction.T)[np.triu_indices(len(direction), 1)]
+    return linkage(np.maximum(1 - similarity, 0), "average")
+
+
+def blocks(direction: np.ndarray, mapped: np.ndarray) -> np.ndarray:
+    """Number the blocks of alike perturbations from 0, the largest first. One that is like no other has −1.
+
+    The `mapped` rows form the blocks. Any other joins the block that it is most alike, if it is alike enough.
+    """
+    from scipy.cluster.hierarchy import fcluster
+
+    if len(mapped) < 2:
+        return np.full(len(direction), -1)
+    cluster = fcluster(tree(direction[mapped]), 1 - _ALIKE, "distance") - 1
+    sizes = np.bincount(cluster)
+    members = sparse.csr_array((1 / sizes[cluster], (cluster, mapped)), (len(sizes), len(direction)))
+    likeness = direction @ (members @ direction).T
+    block = np.where(likeness.max(axis=1) >= _ALIKE, likeness.argmax(axis=1), len(sizes))
+    block[mapped] = cluster
+    sizes = np.append(np.bincount(block, minlength=len(sizes))[: len(sizes)], 0)
+    return np.where(sizes > 1, np.argsort(np.argsort(-sizes, kind="stable")), -1)[block]

@@ -1,1 +1,0 @@
-"""Recovering the true latents, for data that follow the paper's model."""
