@@ -3,7 +3,7 @@
 import numpy as np
 import scanpy as sc
 
-from sc_cirrl._data import Problem, Screen, Selection, held_out, open_new, prepare
+from sc_cirrl._data import Problem, Screen, Selection, held_out, open_screen, prepare
 
 
 def prepared(adata, holdout=(), client=None, supervised=True, **arguments):
@@ -18,8 +18,7 @@ def ridge(x, y):
 
 
 def opened(adata, data, **locations):
-    """New data, for a ridge regression on the prepared sample."""
-    return open_new(Screen.of(adata), data.schema, locations, ridge(data.sample.x, data.sample.y))
+    return open_screen(Screen.of(adata), data.preprocessor, locations)
 
 
 def read(source, part):
@@ -32,7 +31,7 @@ def read(source, part):
 
 
 def assert_same_sample(first, second):
-    assert list(first.schema.genes) == list(second.schema.genes)
+    assert list(first.preprocessor.genes) == list(second.preprocessor.genes)
     np.testing.assert_array_equal(first.is_allowed, second.is_allowed)
     for part in ("x", "depth", "y", "env", "fold"):
         np.testing.assert_array_equal(getattr(first.sample, part), getattr(second.sample, part), err_msg=part)

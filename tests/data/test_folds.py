@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 from sc_cirrl._data import Labelling, outer_folds
-from sc_cirrl._data._training._folds import inner_folds
+from sc_cirrl._data._split import inner_folds
 
 DESIGNS = {
     "single genes": [{f"g{i}"} for i in range(20)],
@@ -17,6 +17,11 @@ DESIGNS = {
 }
 
 
+def labels_of(targets):
+    guides = pd.Series([f"{i:03}" if i else "0" for i in range(len(targets))])
+    return Labelling("guide", ["0"], [], "+").parse(guides, pd.Series(map("+".join, targets)))
+
+
 def union(targets, mask):
     return set().union(*(members for members, marked in zip(targets, mask, strict=True) if marked))
 
@@ -24,7 +29,7 @@ def union(targets, mask):
 @pytest.mark.parametrize("design", DESIGNS)
 def test_inner_folds_score_only_unseen_targets(design):
     targets = list(map(frozenset, DESIGNS[design]))
-    folds = inner_folds(targets, np.random.default_rng(0))
+    folds = inner_folds(labels_of([frozenset(), *targets]).carries[1:], np.random.default_rng(0))
     for fold, is_hidden in enumerate(folds.is_hidden):
         assert not union(targets, folds.scored_in[1:] == fold) & union(targets, ~is_hidden[1:])
         assert not is_hidden[0]
@@ -36,10 +41,8 @@ def test_inner_folds_score_only_unseen_targets(design):
 @pytest.mark.parametrize("design", DESIGNS)
 def test_outer_folds_score_each_label_once_and_unseen(design):
     targets = [frozenset(), *map(frozenset, DESIGNS[design])]
-    labels = Labelling("", ["0"], [], "+").parse(
-        pd.Series([f"{i:03}" if i else "0" for i in range(len(targets))]), pd.Series(map("+".join, targets))
-    )
-    folds = outer_folds(labels, np.ones(len(targets), bool), 5, np.random.default_rng(0))
+    labels = labels_of(targets)
+    folds = outer_folds(labels, np.ones(len(targets), bool), 5, np.random.default_rng(0), min_cells=1)
     for is_held, is_scored in folds:
         assert not union(targets, is_scored) & union(targets, ~is_held)
     np.testing.assert_array_equal(sum(is_scored for _, is_scored in folds), np.arange(len(targets)) > 0)

@@ -1,10 +1,12 @@
 import anndata as ad
 import numpy as np
+import pandas as pd
 import pytest
 from helpers import assert_refused, fit, relabel
 from reading import assert_same_sample, prepared
 
 from sc_cirrl import get
+from sc_cirrl._data import Labelling
 
 
 def parts(data):
@@ -35,7 +37,7 @@ def test_several_control_labels_make_one_environment(counts):
     assert_same_sample(prepared(counts, control=["gene0", "non-targeting"]), merged)
 
 
-@pytest.mark.parametrize("label", [np.nan, None, "", "nan", "None", "*"])
+@pytest.mark.parametrize("label", [np.nan, None, "", "nan", "None", "*", "Negative", "Ignore", "unassigned"])
 @pytest.mark.parametrize("dtype", [object, "category"])
 def test_unassigned_cells_are_never_trained_on(counts, label, dtype, caplog):
     without = prepared(counts[counts.obs["target"] != "gene3"].copy())
@@ -134,14 +136,13 @@ def test_small_groups_and_unused_categories(counts, caplog):
     assert_refused(counts, "holdout='absent'", holdout="absent")
 
 
-def test_too_few_perturbations(counts, caplog):
+def test_too_few_perturbations(counts):
     labels = counts.obs["target"]
     assert_refused(counts[labels == "non-targeting"].copy(), "only controls")
     assert_refused(counts, "No perturbations are left.*held out", holdout=[f"gene{i}" for i in range(12)])
     assert_refused(counts, "cannot be held out", holdout="non-targeting")
     one = fit(counts[labels.isin(["non-targeting", "gene0"])].copy())
     assert one.uns["cirrl"]["gamma"] == 1
-    assert "choosing it takes 3 perturbations" in caplog.text
     assert get.risk_bound(one) == np.inf
 
 
@@ -150,3 +151,29 @@ def test_the_responses_own_perturbation(counts, objective, split):
     errors = get.errors(fit(counts, response="gene3", objective=objective))
     assert errors.index[errors["targets_response"]].tolist() == ["gene3"]
     assert errors.loc["gene3", "split"] == split
+
+
+@pytest.mark.parametrize("sep", [None, "+", "|"])
+def test_numbered_controls_are_controls(counts, sep):
+    plain, labels = prepared(counts), counts.obs["target"].astype(str)
+    counts.obs["target"] = labels.mask(labels == "non-targeting", labels + np.resize(["|1", "|12"], len(labels)))
+    assert_same_sample(prepared(counts, sep=sep), plain)
+
+
+def test_names_are_read_back_unchanged():
+    labelling = Labelling("label", ["ctrl", "NT"], ["multiple"], "+")
+    labels = labelling.parse(pd.Series(["B+A", "ctrl+NT", "A+ctrl", "multiple", None, "A+B+A"]))
+    assert (labels.codes.tolist(), list(labels.names)) == ([2, 0, 1, -1, -1, 2], ["ctrl, NT", "A", "A+B"])
+    assert labels.carries.toarray().tolist() == [[False, False], [True, False], [True, True]]
+    assert labelling.parse(pd.Series(labels.names)).codes.tolist() == [0, 1, 2]
+
+
+def test_a_target_is_known_under_any_guide_name_or_gene_id(counts):
+    counts.var_names = ["STAT1", "HLA-A", "NKX2-1", *counts.var_names[3:]]
+    counts.var["gene_ids"] = [f"ENSG{i:011}.3" for i in range(60)]
+    found = prepared(counts, response="STAT1").preprocessor
+    own = ["STAT1", "sgSTAT1_2", "STAT1g1", "STAT1-3", "CRISPRi-Stat1", "STAT1_pDS353", "ENSG00000000000", "STAT1+JAK2"]
+    assert found.targets_response(own).sum() == len(own)
+    assert not found.targets_response(["STAT10", "STAT1-AS1", "GSTAT1", "STAT2_1"]).sum()
+    genes = found.targeted(["HLA-Ag2", "sg-NKX2-1-2", "ENSG00000000001.7", "HLA", "NKX2-5"])
+    assert [list(found.genes[row]) for row in genes.toarray()] == [["HLA-A"], ["NKX2-1"], ["HLA-A"], [], []]

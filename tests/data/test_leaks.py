@@ -12,7 +12,7 @@ import sc_cirrl
 def explained(data):
     """R² of the response from the predictors, the depth summaries and the sums that a constant total would fix."""
     x, y = data.sample.x.astype(float), data.sample.y[:, 0]
-    total = data.schema.predictors.linear(data.sample.x).sum(axis=1, dtype=float)
+    total = data.preprocessor.predictors.linear(data.sample.x).sum(axis=1, dtype=float)
     x = np.column_stack([x, data.sample.depth, total, total**2])
     x = (x - x.mean(axis=0)) / np.maximum(x.std(axis=0), 1e-3 * np.abs(x).mean(axis=0))
     return 1 - np.var(y[1::2] - x[1::2] @ ridge(x[::2], y[::2])) / np.var(y[1::2])
@@ -60,8 +60,8 @@ def test_a_depth_key_that_is_the_total_is_not_used(independent):
 
 def test_a_wide_matrix_is_renormalised_too():
     adata = processed(sc_cirrl.sim.screen(n_cells=800, n_genes=3000, n_perturbations=5), "1e4 log")
-    transform = prepared(adata, response="gene10").schema.predictors.transform
-    assert transform.target_sum == pytest.approx(np.median(1e4 - np.expm1(adata.X[:, 10])), rel=1e-4)
+    predictors = prepared(adata, response="gene10").preprocessor.predictors
+    assert predictors.target_depth == pytest.approx(np.median(1e4 - np.expm1(adata.X[:, 10])), rel=1e-4)
 
 
 @pytest.mark.filterwarnings("ignore:'@' is faster on contiguous")  # numba, compiling scanpy's `regress_out`
@@ -104,7 +104,7 @@ def test_a_score_is_not_predicted_from_its_own_genes(fitted_on, n_genes):
     counts.obs["signature"] = logs.obs["score"]
     adata = processed(counts, fitted_on)
     assert_refused(adata, "computed from the predictors.*'gene1[0-9]0'", prepared, response="signature")
-    assert not set(own) & set(prepared(adata, response="signature", exclude=own).schema.genes)
+    assert not set(own) & set(prepared(adata, response="signature", exclude=own).preprocessor.genes)
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -114,7 +114,7 @@ def test_honest_responses_pass(seed):
     for adata in (screen, processed(screen, "1e4 log")):
         assert prepared(adata, response=["score", "fitness", "state", "second"]).sample.y.shape == (2000, 4)
     noiseless = sc_cirrl.sim.scm(n_cells=400, rng=seed)
-    assert prepared(noiseless, env_key="env", response="y").schema.predictors.transform.is_identity
+    assert prepared(noiseless, env_key="env", response="y").preprocessor.predictors.is_identity
 
 
 @pytest.mark.parametrize(("steps", "response"), [("1e4 log", "gene30"), ("1e4 log scale", "gene5")])
@@ -138,3 +138,25 @@ def test_scanpys_loadings_tell_what_its_pca_used(logged):
 def test_an_embedding_of_logs_is_refused_beside_counts_too(counts):
     counts.obsm["X_pca"] = sc.pp.pca(processed(counts, "1e4 log").X, n_comps=10)
     assert_refused(counts, "computed with 'gene10'", prepared, response="gene10", obsm="X_pca")
+
+
+@pytest.mark.parametrize("n_measured", [1900, 1100, 600])
+def test_each_response_is_audited_on_its_own_cells(n_measured):
+    adata = sc_cirrl.sim.screen(n_cells=2000, n_genes=150, n_perturbations=5, density=0.5)
+    score = processed(adata, "1e4 log").X[:, 40:60].mean(axis=1)
+    adata.obs["signature"] = np.where(np.random.default_rng(0).permutation(2000) < n_measured, score, np.nan)
+    assert_refused(adata, "'signature' was computed", prepared, response=["fitness", "signature"])
+    adata.obs["gappy"] = adata.obs["score"].where(adata.obs["signature"].notna())
+    assert prepared(adata, response=["fitness", "gappy"]).sample.y.shape == (2000, 2)
+
+
+@pytest.mark.filterwarnings("ignore:'@' is faster on contiguous")
+def test_raw_serves_where_a_step_cannot_be_undone(independent):
+    logs, regressed = processed(independent, "median log"), processed(independent, "median log regress scale")
+    regressed.raw = logs
+    np.testing.assert_array_equal(prepared(regressed, response="0").sample.x, prepared(logs, response="0").sample.x)
+
+
+def test_a_twin_of_the_response_is_no_predictor(counts):
+    counts.var_names = ["TP53", "TP53-1", "NKX2-1", "NKX2-5", *counts.var_names[4:]]
+    assert prepared(counts, response=["TP53", "NKX2-1"]).preprocessor.genes[0] == "NKX2-5"

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 import scanpy as sc
 from helpers import SHARED, assert_refused, needs_shared
-from reading import opened, prepared, processed, read, ridge
+from reading import opened, prepared, processed, read
 
 import sc_cirrl
 
@@ -12,12 +12,6 @@ import sc_cirrl
 def halves():
     adata = processed(sc_cirrl.sim.screen(n_cells=4000, n_genes=80, n_perturbations=12, density=0.6), "")
     return adata[::2].copy(), adata[1::2].copy()
-
-
-def squared_error(new, data):
-    """Of a ridge regression on the training sample."""
-    x, y = data.sample.x, data.sample.y
-    return np.mean((read(new, "y") - y.mean() - (read(new, "x") - x.mean(axis=0)) @ ridge(x, y)) ** 2)
 
 
 def test_genes_are_aligned_by_name(halves):
@@ -71,7 +65,7 @@ def test_files_scaled_apart_are_put_on_one_scale(halves):
         ("", "median", "not logged"),
         ("1e4 log", "pearson", "negative values"),
         ("log", "1e4 log", "divided by depth"),
-        ("1e4 log scale", "1e4 log", "scaled gene by gene, but"),
+        ("1e4 log scale", "1e4 log", "scaled gene by gene.*, but"),
         ("pearson", "", "raw counts"),
         ("pearson", "1e4 log", "never negative"),
     ],
@@ -86,50 +80,6 @@ def test_another_total_shows_in_a_panel_too(halves):
     doubled = processed(halves[1], "1e4")[:, ::2].copy()
     doubled.X = np.log1p(2 * doubled.X)
     assert_refused(doubled, "about 2 times", opened, data=data)
-
-
-@pytest.mark.parametrize("how", ["dropped", "padded"])
-def test_a_few_missing_genes_are_imputed_at_a_known_cost(halves, how, caplog):
-    data, whole = prepared(halves[0]), halves[1]
-    gone = np.arange(80) % 8 == 5
-    fewer = whole[:, ~gone].copy() if how == "dropped" else ad.AnnData(whole.X * ~gone, obs=whole.obs, var=whole.var)
-    new, before = opened(fewer, data), squared_error(opened(whole, data), data)
-    assert "Imputed 10 predictors" in caplog.text
-    assert squared_error(new, data) == pytest.approx(before + read(new, "added_variance").mean(), rel=0.05)
-    assert squared_error(new, data) < 1.15 * before
-
-
-def test_genes_that_carry_the_prediction_cannot_be_missing(halves):
-    data, drivers = prepared(halves[0], response="score"), halves[1].var["score_weight"] != 0
-    assert_refused(halves[1][:, ~drivers].copy(), "lack 5 of the 80 genes.*carry", opened, data=data)
-    assert_refused(halves[1][:, :30].copy(), "lack 50 of the 80 genes", opened, data=data)
-
-
-@pytest.mark.parametrize("steps", ["", "median log", "log"])
-@pytest.mark.parametrize("share", [0.3, 0.1])
-def test_a_lower_depth_adds_the_error_that_it_costs(halves, steps, share):
-    data, shallow = prepared(processed(halves[0], steps)), halves[1].copy()
-    shallow.X = np.random.default_rng(0).binomial(shallow.X.astype(int), share)
-    deep, new = (
-        opened(processed(halves[1], steps), data),
-        opened(processed(shallow[shallow.X.any(axis=1)], steps), data),
-    )
-    assert not read(deep, "added_variance").any()
-    assert squared_error(new, data) == pytest.approx(
-        squared_error(deep, data) + read(new, "added_variance").mean(), rel=0.25
-    )
-
-
-@pytest.mark.parametrize("is_labelled", [True, False])
-def test_another_cell_line_is_reported_and_not_centred_away(halves, is_labelled, caplog):
-    data, rng, other = prepared(halves[0], response="gene15"), np.random.default_rng(0), halves[1].copy()
-    other.X = rng.poisson(other.X * np.exp(1.5 * rng.normal(size=80))).astype(np.float32)
-    other = other[:, other.var_names != "gene15"].copy()
-    other.obs = other.obs[["target"] if is_labelled else []]
-    new = opened(other, data)
-    assert "standard deviations from the training controls" in caplog.text
-    assert read(new, "added_variance").mean() > data.sample.y.var()
-    np.testing.assert_array_equal(read(new, "x") == 0, other.X == 0)
 
 
 def test_a_files_own_pca_is_refused(halves):
@@ -175,3 +125,43 @@ def test_real_replicates_perturbations_and_cells_pass_unchanged(
     perturbations = rest.obs.groupby(env_key, observed=True).indices.values()
     for rows in [slice(None), *perturbations, *([cell] for cell in range(0, rest.n_obs, rest.n_obs // 10))]:
         np.testing.assert_array_equal(read(opened(rest[rows], data), "x"), rest.X[rows])
+
+
+@pytest.mark.parametrize("how", ["dropped", "padded"])
+def test_missing_genes_are_marked_and_leave_the_depth_alone(halves, how):
+    data, whole = prepared(halves[0]), halves[1]
+    gone = np.arange(80) % 8 == 5
+    fewer = whole[:, ~gone].copy() if how == "dropped" else ad.AnnData(whole.X * ~gone, obs=whole.obs, var=whole.var)
+    new = opened(fewer, data)
+    np.testing.assert_array_equal(new.is_present, ~gone)
+    np.testing.assert_allclose(
+        read(new, "x").mean(axis=0), read(opened(whole, data), "x").mean(axis=0) * ~gone, atol=0.02
+    )
+
+
+def test_too_many_missing_genes_are_refused(halves):
+    data, other = prepared(halves[0]), halves[1].copy()
+    assert_refused(other[:, :30].copy(), "lack 50 of the 80 genes", opened, data=data)
+    other.var_names = other.var_names.str.upper()
+    assert_refused(other, "another letter case", opened, data=data)
+
+
+def test_another_cell_lines_silent_genes_are_not_padding(halves):
+    data, rng, other = prepared(halves[0]), np.random.default_rng(0), halves[1].copy()
+    other.X = rng.poisson(other.X * np.exp(2.5 * rng.normal(size=80)) * (np.arange(80) != 7)).astype(np.float32)
+    assert opened(other, data).is_present.all()
+
+
+@pytest.mark.parametrize(("labels", "is_measured"), [(["gene3"], True), (["gene3", "non-targeting"], False)])
+def test_a_response_of_zeros_is_unmeasured_only_if_the_controls_have_none(halves, labels, is_measured):
+    new = halves[1][halves[1].obs["target"].isin(labels)].copy()
+    new.X[:, 3] = 0
+    y = read(opened(new, prepared(halves[0], response="gene3")), "y")
+    np.testing.assert_array_equal(y, np.full(y.shape, 0 if is_measured else np.nan))
+
+
+@pytest.mark.parametrize("n_cells", [1, 20, 2000])
+def test_a_code_for_missing_is_refused_in_new_data(halves, n_cells):
+    new = halves[1].copy()
+    new.obs.loc[new.obs_names[:n_cells], "fitness"] = -999
+    assert_refused(new, "is -999 in the cells 'cell1'", opened, data=prepared(halves[0]))

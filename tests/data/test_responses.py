@@ -1,5 +1,6 @@
 import anndata as ad
 import numpy as np
+import pandas as pd
 import pytest
 from helpers import assert_refused, assert_same_predictions, fit
 from reading import opened, prepared, read
@@ -17,7 +18,7 @@ def test_obsm_columns(counts, name):
 def test_an_obsm_entry_means_all_its_columns(counts):
     counts.obsm["protein"] = counts.obs[["score", "fitness"]].set_axis(["CD3", "gene7"], axis=1)
     data = prepared(counts, response=["protein", "CD3", "var:gene7"])
-    assert data.schema.responses == ["CD3", "gene7", "var:gene7"]
+    assert data.preprocessor.responses == ["CD3", "gene7", "var:gene7"]
     np.testing.assert_array_equal(data.sample.y[:, :2], counts.obsm["protein"])
     np.testing.assert_array_equal(read(opened(counts, data), "y"), data.sample.y)
 
@@ -34,7 +35,7 @@ def test_protein_counts_are_logged_and_obs_never_is(counts):
 
 def test_a_response_inside_the_embedding_is_no_predictor(counts):
     counts.obsm["protein"] = counts.obs[["score", "fitness", "depth"]].set_axis(["CD3", "CD86", "CD4"], axis=1)
-    assert list(prepared(counts, response="CD86", obsm="protein").schema.genes) == ["CD3", "CD4"]
+    assert list(prepared(counts, response="CD86", obsm="protein").preprocessor.genes) == ["CD3", "CD4"]
 
 
 def test_a_gene_can_be_predicted_from_an_embedding(counts):
@@ -55,10 +56,10 @@ def test_a_protein_in_another_modality(counts, mudata):
 
 def test_several_responses_never_predict_each_other(counts):
     data = prepared(counts, response=["gene20", "fitness", "gene21"])
-    assert not {"gene20", "gene21"} & set(data.schema.predictors.names)
+    assert not {"gene20", "gene21"} & set(data.preprocessor.predictors.names)
     new = opened(counts[:, counts.var_names != "gene20"], data)
     np.testing.assert_array_equal(read(new, "x"), data.sample.x)
-    np.testing.assert_array_equal(read(new, "y"), data.sample.y * [np.nan, 1, 1])
+    np.testing.assert_allclose(read(new, "y"), data.sample.y * [np.nan, 1, 1], atol=0.15)  # the depth lacks gene20
 
 
 def test_ambiguous_responses(counts):
@@ -77,7 +78,7 @@ def test_unusable_responses(counts):
     assert_refused(counts, "must be numeric", response="batch")
 
 
-@pytest.mark.parametrize(("value", "n_cells"), [(-999, 1), (-999, 100), (1e6, 3)])
+@pytest.mark.parametrize(("value", "n_cells"), [(-999, 1), (-999, 100), (-999, 900), (1e6, 3)])
 def test_wild_responses_are_refused_by_cell(counts, value, n_cells):
     counts.obs.loc[counts.obs_names[7 : 7 + n_cells], "fitness"] = value
     assert_refused(counts, "in the cells 'cell7'", prepared, max_cells=300)
@@ -98,3 +99,35 @@ def test_cells_with_a_response_are_sampled_first_and_the_rest_predicted(logged, 
     assert not np.isnan(prepared(logged, response=response, max_cells=400).sample.y).any()
     assert fit(logged, response=response).obs["cirrl_pred"].notna().all()
     assert get.errors(logged)["n_cells"].sum() == 750
+
+
+def test_a_code_is_refused_in_held_out_cells_and_among_counts(counts):
+    counts.obsm["adt"] = pd.DataFrame({"CD3": np.random.default_rng(0).geometric(0.001, 1500)}, counts.obs_names)
+    counts.obsm["adt"].loc[counts.obs["target"] == "gene1", "CD3"] = -999
+    assert_refused(counts, "'CD3' is -999", prepared, response="CD3", holdout=["gene1"])
+
+
+def test_a_rare_second_mode_is_data(counts):
+    rng = np.random.default_rng(0)
+    counts.obs["gfp"] = np.where(rng.random(1500) < 0.03, rng.lognormal(9, 0.3, 1500), rng.normal(100, 30, 1500))
+    np.testing.assert_array_equal(prepared(counts, response="gfp").sample.y[:, 0], counts.obs["gfp"])
+
+
+@pytest.mark.parametrize("depth_key", [None, "depth"])
+def test_a_response_is_the_same_whichever_others_are_listed(counts, depth_key):
+    alone = prepared(counts, response="gene20", depth_key=depth_key).sample.y
+    together = prepared(counts, response=["gene20", *counts.var_names[:15]], depth_key=depth_key).sample.y
+    np.testing.assert_allclose(together[:, :1], alone, rtol=1e-6)
+
+
+@pytest.mark.parametrize("n_antibodies", [4, 7])
+def test_a_panel_tells_each_cells_background_and_which_have_no_counts(counts, n_antibodies):
+    panel = np.random.default_rng(0).poisson(30, (1500, n_antibodies)) * (np.arange(1500) % 10 > 0)[:, None]
+    table = pd.DataFrame(panel, counts.obs_names).add_prefix("CD")
+    counts.obsm["adt"] = table.assign(alive=(counts.obs["fitness"] > 0).astype(int), note="text")
+    data = prepared(counts, response=["CD1", "alive"])
+    for source in (data, opened(counts, data)):
+        y, background = read(source, "y"), read(source, "background")
+        np.testing.assert_allclose(y.T, [np.log1p(table["CD1"].where(panel.any(axis=1))), counts.obsm["adt"]["alive"]])
+        np.testing.assert_allclose(background[:, 0], np.log1p(table.drop(columns="CD1")).median(axis=1), rtol=1e-6)
+        assert not background[:, 1].any()

@@ -11,9 +11,7 @@ from reading import assert_same_sample, opened, prepared, read
 from scipy import sparse
 
 from sc_cirrl import get, sim, tl
-from sc_cirrl._data import Problem, Screen, Selection, prepare
-from sc_cirrl._data._storage import _blocks, _files, _matrix
-from sc_cirrl._data._training import _census, _screening
+from sc_cirrl._data import Problem, Screen, Selection, _blocks, _files, _matrix, _problem, _screening, _stream, prepare
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*[Zz]arr.*")
 ARGUMENTS = {"response": "gene20", "holdout": ["gene1"], "batch_key": "batch", "max_cells": 1000}
@@ -53,7 +51,7 @@ FORMS = {
 
 @pytest.fixture(params=[1e9, 2e5, 1], ids=["held whole", "sample held", "nothing held"])
 def holding(request, monkeypatch):
-    monkeypatch.setattr(_census, "HELD_BYTES", request.param)
+    monkeypatch.setattr(_problem, "HELD_BYTES", request.param)
 
 
 @pytest.fixture
@@ -103,10 +101,10 @@ def test_neither_threads_nor_memory_change_the_result(counts, expected, threads,
 
 @pytest.mark.parametrize(("budget", "n_folds", "n_passes"), [(1e9, 3, 1), (2e5, 1, 2)])
 def test_a_file_is_read_no_more_often_than_it_must_be(counts, budget, n_folds, n_passes, tmp_path, monkeypatch):
-    monkeypatch.setattr(_census, "HELD_BYTES", budget)
+    monkeypatch.setattr(_problem, "HELD_BYTES", budget)
     monkeypatch.setattr(_screening, "SMALL_PANEL", 20)
-    lengths, read_rows = [], _files._read_rows
-    monkeypatch.setattr(_files, "_read_rows", lambda *given: lengths.append(given[2] - given[1]) or read_rows(*given))
+    lengths, read_rows = [], _files.read_rows
+    monkeypatch.setattr(_files, "read_rows", lambda *given: lengths.append(given[2] - given[1]) or read_rows(*given))
     screen = Screen.of(ad.read_h5ad(write(counts, tmp_path / "a.h5ad"), backed="r"))
     problem = Problem.of(screen, Selection("target", ["gene20", "fitness"], batch_key="batch", max_cells=1000))
     for fold in range(n_folds):
@@ -200,7 +198,7 @@ def test_a_request_beyond_memory_is_refused(counts, monkeypatch):
     assert_refused(counts, "Lower `max_cells`")
 
 
-@pytest.mark.parametrize("columns", [[], [3], [4, 0, 2], [1, 1, 5]])
+@pytest.mark.parametrize("columns", [[], [3], [4, 0, 2], range(6)])
 def test_sparse_columns_are_taken_as_dense_ones_are(columns):
     x = np.random.default_rng(0).poisson(0.4, (30, 6)).astype(np.float32)
     np.testing.assert_array_equal(
@@ -213,4 +211,4 @@ def test_a_missing_value_does_not_make_a_cell_empty(counts, form):
     x, genes = np.ones((3, 20), np.float32), np.arange(1, 20)  # the first column is no gene
     x[1, 5], x[2, 1:] = np.nan, 0
     cells = Problem.of(Screen.of(counts), Selection("target", "fitness")).cells[:3]
-    assert _census._count_block(genes, genes[:0], False, cells, form(x))[0].tolist() == [True, True, False]
+    assert _stream.has_counts(genes, cells, form(x)).tolist() == [True, True, False]

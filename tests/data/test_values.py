@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import anndata as ad
 import numpy as np
 import pandas as pd
@@ -6,14 +8,14 @@ from helpers import assert_refused, fit
 from reading import assert_same_sample, opened, prepared, processed, read
 
 from sc_cirrl import get
-from sc_cirrl._data._values._identify import identify
+from sc_cirrl._data._scales import Record, identify
 
 
 @pytest.mark.parametrize("depth_key", [None, "size"])
-def test_counts_are_normalised_without_the_response(counts, depth_key):
-    x = counts.X.toarray()
+def test_counts_are_normalised_without_the_response_or_abundant_genes(counts, depth_key):
+    x = counts.X = np.random.default_rng(0).poisson(np.append(40, np.ones(59)), (1500, 60))
     counts.obs["size"] = np.random.default_rng(0).integers(500, 900, counts.n_obs)
-    depth = counts.obs["size"].to_numpy() if depth_key else np.delete(x, 20, axis=1).sum(1)
+    depth = counts.obs["size"].to_numpy() if depth_key else np.delete(x, [0, 20], axis=1).sum(1)
     data, expected = (
         prepared(counts, response="gene20", depth_key=depth_key),
         np.log1p(x.T * np.median(depth) / depth).T,
@@ -38,14 +40,14 @@ def test_counts_are_normalised_without_the_response(counts, depth_key):
     ],
 )
 def test_scales_are_recognised(counts, steps, curve, base):
-    scale = identify(processed(counts, steps).X)
+    scale = identify(processed(counts, steps).X, Record())
     assert (scale.curve, np.exp(scale.slope)) == (curve, pytest.approx(base, rel=1e-3))
 
 
 @pytest.mark.parametrize("step", ["scale", "divide"])
 def test_the_scaling_of_each_gene_is_undone(counts, step):
     scaled = processed(counts, f"1e4 log2 {step}").X
-    scale = identify(scaled)
+    scale = identify(scaled, Record())
     assert scale.is_exact.mean() > 0.9
     expected = processed(counts, "1e4").X
     np.testing.assert_allclose(scale.linear(scaled)[:, scale.is_exact], expected[:, scale.is_exact], rtol=0.01)
@@ -94,12 +96,12 @@ def test_faulty_masks_are_refused(counts):
 
 
 def test_masks_and_exclusions(counts):
-    assert list(prepared(counts, mask_var=["gene1", "gene2", "gene3"], exclude="gene2").schema.genes) == [
+    assert list(prepared(counts, mask_var=["gene1", "gene2", "gene3"], exclude="gene2").preprocessor.genes) == [
         "gene1",
         "gene3",
     ]
     mask = pd.Series(np.arange(60) < 30, counts.var_names)
-    assert list(prepared(counts, mask_var=mask.sort_index()).schema.genes) == list(counts.var_names[:30])
+    assert list(prepared(counts, mask_var=mask.sort_index()).preprocessor.genes) == list(counts.var_names[:30])
 
 
 @pytest.mark.parametrize("is_variable", [True, False])
@@ -107,7 +109,7 @@ def test_the_choice_of_predictors_leaves_the_response_alone(counts, is_variable)
     counts.var["highly_variable"] = np.arange(60) < 10
     counts.var.loc["gene20", "highly_variable"] = is_variable
     few, every = prepared(counts, response="gene20"), prepared(counts, response="gene20", mask_var=None)
-    assert (list(few.schema.genes), len(every.schema.genes)) == (list(counts.var_names[:10]), 59)
+    assert (list(few.preprocessor.genes), len(every.preprocessor.genes)) == (list(counts.var_names[:10]), 59)
     np.testing.assert_array_equal(few.sample.y, every.sample.y)
 
 
@@ -173,3 +175,42 @@ def test_bad_predictors_are_named(logged, value):
     logged.X[5, [7, 9]] = value
     assert_refused(logged, "'gene7', 'gene9' have NaN or infinite", prepared)
     assert_refused(logged, "'gene7', 'gene9'", opened, data=data)
+
+
+@pytest.mark.parametrize("step", ["scale", "divide"])
+def test_scanpys_record_undoes_the_scaling_of_every_gene(counts, step):
+    scaled = processed(counts, f"1e4 log2 {step}")
+    predictors = prepared(scaled).preprocessor.predictors
+    assert predictors.stored.is_exact.all()
+    is_clipped = scaled.X == 10
+    linear = np.where(is_clipped, 0, predictors.stored.linear(scaled.X))
+    np.testing.assert_allclose(linear, processed(counts, "1e4").X * ~is_clipped, rtol=1e-3)
+
+
+def test_a_record_counts_unless_the_values_contradict_it(counts):
+    adata = processed(counts, "1e4 log2")
+    adata.layers["counts"], adata.layers["natural"] = counts.X, processed(counts, "1e4 log").X
+    adata.X = adata.X * np.random.default_rng(0).uniform(0.8, 1.2, adata.shape)
+    found = [str(prepared(adata, layer=layer).preprocessor.predictors.stored) for layer in (None, "counts", "natural")]
+    assert found == ["log values to base 2", "raw counts", "log1p values"]
+
+
+def test_a_few_markers_in_whole_numbers_are_not_divided_by_their_sum(counts):
+    adata = counts[:, :11].copy()
+    adata.X = np.rint(np.random.default_rng(0).lognormal(4, 1, adata.shape))
+    data = prepared(adata, response="gene3")
+    np.testing.assert_allclose(data.sample.y[:, 0], np.log1p(adata.X[:, 3]), rtol=1e-6)
+    assert data.stream.thinned(0) is None
+
+
+@pytest.mark.parametrize(("steps", "depth_key"), [("", None), ("", "size"), ("1e4 log", None), ("1e4 log scale", None)])
+def test_thinned_cells_are_like_cells_that_were_sequenced_less(counts, steps, depth_key):
+    rng, total = np.random.default_rng(1), counts.X.toarray().sum(axis=1).astype(int)
+    counts.obs["size"] = total + (unseen := rng.poisson(rng.uniform(0, 500, 1500)))
+    shallow, share = counts.copy(), rng.uniform(0.2, 1, 1500)
+    shallow.X = rng.binomial(counts.X.toarray().astype(int), share[:, None])
+    shallow.obs["size"] = shallow.X.sum(axis=1) + rng.binomial(unseen, share)
+    data = prepared(processed(counts, steps), depth_key=depth_key)
+    thinned, expected = replace(data, stream=data.stream.thinned(0)), opened(processed(shallow, steps), data)
+    np.testing.assert_allclose(read(thinned, "depth").mean(axis=0), read(expected, "depth").mean(axis=0), atol=0.06)
+    assert prepared(processed(counts, "log")).stream.thinned(0) is None

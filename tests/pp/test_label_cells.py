@@ -68,8 +68,8 @@ def test_control_guides_without_a_target_must_be_named(cell_ranger):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"layer": "counts", "target_key": "target"}, "pertpy"),
-        ({}, "usual name for controls"),
+        ({"layer": "counts", "target_key": "target"}, "protospacer_calls_per_cell.csv"),
+        ({"target_key": dict.fromkeys(TARGETS, "JAK2")}, "usual name for controls"),
         ({"target_key": "targt"}, "Did you mean 'target'"),
         ({"target_key": TARGETS | {"i1": "A+B"}}, "another `sep=`"),
         ({"target_key": "target", "control": "safe"}, "neither a guide nor a target"),
@@ -88,3 +88,19 @@ def test_igvfs_file(mudata):
     pp.label_cells(mdata, guides="guide", layer="guide_assignment", target_key="intended_target_name")
     called = mdata["guide"].layers["guide_assignment"].toarray().argmax(axis=1)
     assert mdata.obs["perturbation"].tolist() == mdata["guide"].var["intended_target_name"].iloc[called].tolist()
+
+
+def test_cell_rangers_table_of_calls(cell_ranger, tmp_path):
+    rows = [(cell, len(cell.split()), cell.replace(" ", "|")) for cell in [*list(CELLS)[-2::-1], "i1 j1 n2"]]
+    path = tmp_path / "protospacer_calls_per_cell.csv"
+    pd.DataFrame(rows, columns=["cell_barcode", "num_features", "feature_call"]).to_csv(path, index=False)
+    pp.label_cells(cell_ranger, guides=str(path), target_key="target")
+    assert labels(cell_ranger) == CELLS
+    cell_ranger.obs_names += "-1"
+    assert_refused(cell_ranger, "must each be one of `obs_names`", pp.label_cells, guides=path)
+
+
+def test_numbered_controls_ignored_guides_and_a_guide_with_two_targets(cell_ranger):
+    targets = {"j1": ["JAK2", "INSL6"], "j2": "Ignore", "i1": "IRF1", "n1": "non-targeting|1", "n2": "non-targeting|2"}
+    pp.label_cells(cell_ranger, target_key=targets)
+    assert list(labels(cell_ranger).values()) == ["INSL6+JAK2", "INSL6+JAK2", "IRF1", "IRF1", "non-targeting", None]

@@ -3,8 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
-from functools import cached_property
+from dataclasses import dataclass, replace
 from itertools import chain, count, pairwise
 from typing import Any
 
@@ -90,14 +89,15 @@ def _readings(word: str) -> Iterator[str]:
             return
 
 
-def targeting(target_names: Iterable[str], aliases: Sequence[Iterable[str]] | np.ndarray) -> sparse.csr_array:
+def targeting(target_names: Iterable[str], aliases: np.ndarray) -> sparse.csr_array:
     """(targets, features): whether a target is one of a feature's names, in any case, or is a guide's name for it.
 
     `sgSTAT1_2`, `STAT1g1` and `ENSG00000115415.12` are all STAT1. `STAT1-AS1` and `STAT10` are not.
+    `aliases` has each feature's names with tabs between.
     """
     called = defaultdict(list)
     for feature, names in enumerate(aliases):
-        for name in filter(None, names):
+        for name in filter(None, names.split("\t")):
             called[re.sub(r"(?<=\d{11})\.\d+$", "", name).casefold()].append(feature)
 
     def features_of(word: str) -> list[int]:
@@ -111,18 +111,6 @@ def targeting(target_names: Iterable[str], aliases: Sequence[Iterable[str]] | np
     return incidence(rows, list(chain.from_iterable(found)), (len(found), len(aliases)))
 
 
-def sharing(targets: Sequence[Iterable[str]], aliases: Sequence[Iterable[str]]) -> np.ndarray:
-    """(labels, features): whether one of a label's targets is one of the names of a feature."""
-    features_called = defaultdict(list)
-    for feature, names in enumerate(aliases):
-        for name in names:
-            features_called[name].append(feature)
-    is_targeted = np.zeros((len(targets), len(aliases)), bool)
-    for label, names in enumerate(targets):
-        is_targeted[label, [feature for name in names for feature in features_called.get(name, ())]] = True
-    return is_targeted
-
-
 @dataclass(frozen=True)
 class Labels:
     """Each cell's label, and each label's targets."""
@@ -133,12 +121,7 @@ class Labels:
     names: np.ndarray
     target_names: np.ndarray
     #: (labels, targets), boolean. The controls carry none.
-    carries: sparse.csr_array = field(default_factory=lambda: sparse.csr_array((0, 0), dtype=bool))
-
-    @cached_property
-    def targets(self) -> list[frozenset[str]]:
-        rows = np.split(self.carries.indices, self.carries.indptr[1:-1])[: len(self.names)]
-        return [frozenset(self.target_names[row]) for row in rows]
+    carries: sparse.csr_array
 
     def sizes(self, usable: np.ndarray | bool = True) -> np.ndarray:
         return np.bincount(self.codes[usable & (self.codes >= 0)], minlength=len(self.names))

@@ -1,19 +1,27 @@
-"""Finding responses by name."""
+"""Finding responses by name, and reading those that are not genes."""
 
+import re
 from collections import Counter
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 from typing import Literal
 
 import numpy as np
 import pandas as pd
 
-from sc_cirrl._data._genes import Columns
-from sc_cirrl._data._screen import Screen
-from sc_cirrl._data._values._identify import are_counts
+from sc_cirrl._data._blocks import Annotations, dense, take_columns
+from sc_cirrl._data._genes import Columns, has_feature_type
+from sc_cirrl._data._matrix import Matrix
+from sc_cirrl._data._scales import are_counts, near_whole
+from sc_cirrl._data._screen import GUIDES, Screen
 from sc_cirrl._utils._messages import listing, suggestion
+
+#: A wider table is no panel of antibodies, and a narrower one has too few to tell how much of each sticks to a cell.
+_WIDEST_PANEL, _NARROWEST_PANEL = 1000, 4
+#: A code for a missing value lies this many times the range of the other values beyond them.
+_FAR = 5
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,10 +32,20 @@ class Place:
     #: What stands before the colon in a name such as `protein:CD86`.
     prefix: str
     columns: Columns
-    #: From positions among the columns to every cell's values.
-    read: Callable[[np.ndarray], np.ndarray]
+    #: From positions among the columns to their values, a dense block of cells at a time.
+    read: Callable[[np.ndarray], Iterator[np.ndarray]]
+    #: The names of those cells, if they are not the screen's own.
+    cell_names: pd.Index | None = None
     #: False for the columns of a plain array, which are numbers and need the prefix.
     has_names: bool = True
+
+    @property
+    def panel(self) -> np.ndarray:
+        """The columns that may be antibodies."""
+        if self.kind in ("var", "raw"):
+            return np.flatnonzero(has_feature_type(self.columns.var, "antibod|^adt$|^prot(?:eins?)?$"))
+        n_columns = len(self.columns.ids)
+        return np.arange(n_columns if self.kind != "obs" and n_columns <= _WIDEST_PANEL else 0)
 
 
 @dataclass(frozen=True)
@@ -43,10 +61,9 @@ class Response:
         return f"{self.place.prefix}:{self.place.columns.ids[self.column]}"
 
     @property
-    def aliases(self) -> frozenset[str]:
-        """What a perturbation that targets it would be called."""
-        columns = self.place.columns
-        return frozenset([columns.ids[self.column], columns.symbols[self.column]] if self.place.has_names else [])
+    def aliases(self) -> str:
+        """What a perturbation that targets it would be called, with tabs between."""
+        return self.place.columns.aliases([self.column])[0] if self.place.has_names else ""
 
     def column_in(self, columns: Columns) -> int:
         """Its column in `X` or in `raw`, whichever it was found in; or −1."""
@@ -72,41 +89,45 @@ def _numbers(table: pd.DataFrame) -> np.ndarray:
     return table.to_numpy(dtype=np.float64, na_value=np.nan)
 
 
-def _read_obs(screen: Screen, keys: np.ndarray, columns: np.ndarray) -> np.ndarray:
-    return np.hstack([_numbers(screen.obs(key, "response").to_frame(key)) for key in keys[columns]])
+def _read_obs(screen: Screen, keys: np.ndarray, columns: np.ndarray) -> Iterator[np.ndarray]:
+    yield np.hstack([_numbers(screen.obs(key, "response").to_frame(key)) for key in keys[columns]])
 
 
-def _read_obsm(screen: Screen, key: str, columns: np.ndarray) -> np.ndarray:
-    if isinstance(entry := screen.adata.obsm[key], pd.DataFrame):
-        return _numbers(entry.take(columns, axis=1))
-    return screen.embedding(key)[0].columns(columns)
+def _read_matrix(opened: Callable[[], Matrix], columns: np.ndarray) -> Iterator[np.ndarray]:
+    return (dense(take_columns(block, columns)) for block in opened().blocks())
 
 
-def _read_features(screen: Screen, holder: Screen, layer: str | None, columns: np.ndarray) -> np.ndarray:
-    values = pd.DataFrame(holder.expression(layer).columns(columns), holder.adata.obs_names)
-    return screen.align(values).to_numpy()
+def _read_obsm(screen: Screen, key: str, columns: np.ndarray) -> Iterator[np.ndarray]:
+    if not isinstance(entry := screen.adata.obsm[key], pd.DataFrame):
+        return _read_matrix(lambda: screen.embedding(key)[0], columns)
+    return (_numbers(entry.iloc[start : start + 2**15, columns]) for start in range(0, len(entry), 2**15))
 
 
 def places(screen: Screen, layer: str | None, gene_symbols: str | None) -> list[Place]:
     adata, keys = screen.adata, np.array(list(dict.fromkeys(screen.obs_keys)), dtype=object)
+    read = partial(_read_matrix, partial(screen.expression, layer))
     found = [
-        Place("var", "var", Columns.of(adata.var, gene_symbols), partial(_read_features, screen, screen, layer)),
+        Place("var", "var", Columns.of(adata.var, gene_symbols), read),
         Place("obs", "obs", Columns.named(keys), partial(_read_obs, screen, keys)),
     ]
     for key, entry in adata.obsm.items():
         if len(entry.shape) == 2:
-            columns = Columns.named(getattr(entry, "columns", range(entry.shape[1])))
-            found.append(Place("obsm", key, columns, partial(_read_obsm, screen, key), hasattr(entry, "columns")))
+            columns, read = (
+                Columns.named(getattr(entry, "columns", range(entry.shape[1]))),
+                partial(_read_obsm, screen, key),
+            )
+            found.append(Place("obsm", key, columns, read, has_names=hasattr(entry, "columns")))
     for key, modality in screen.other_modalities.items():
-        read = partial(_read_features, screen, Screen(modality), None)
-        found.append(Place("modality", key, Columns.of(modality.var), read))
+        read = partial(_read_matrix, partial(Screen(modality).expression, None))
+        found.append(Place("modality", key, Columns.of(modality.var), read, modality.obs_names))
     if adata.raw is not None:
-        found.append(Place("raw", "var", Columns.of(adata.raw.var, gene_symbols), screen.raw_columns))
+        found.append(Place("raw", "var", Columns.of(adata.raw.var, gene_symbols), partial(_read_matrix, screen.raw)))
     return found
 
 
 def _matches(place: Place, name: str) -> list[Response]:
-    columns = place.columns.called(name) if place.has_names else []
+    # Guides are often named for their genes, and are meant only with their prefix.
+    columns = place.columns.called(name) if place.has_names and not re.search(GUIDES, place.prefix, re.I) else []
     if name.startswith(f"{place.prefix}:"):
         columns += place.columns.called(name.removeprefix(f"{place.prefix}:"))
     return [Response(name, place, column, name) for column in columns]
@@ -159,39 +180,93 @@ def require_responses(screen: Screen, among: list[Place], names: list[str]) -> l
     return responses
 
 
-def read_values(responses: list[Response | None], n_cells: int) -> np.ndarray:
-    """(cells, responses), with each place read once. A response that was not found is NaN."""
-    values = np.full((n_cells, len(responses)), np.nan)
-    found = {i: response for i, response in enumerate(responses) if response is not None}
-    for place in dict.fromkeys(response.place for response in found.values()):
-        here = [i for i, response in found.items() if response.place is place]
-        values[:, here] = place.read(np.array([found[i].column for i in here]))
-    for i in np.flatnonzero(n_infinite := np.isinf(values).sum(axis=0)).tolist():
-        raise ValueError(f"The response {found[i].name!r} is infinite in {n_infinite[i]} cells. Set those to NaN.")
-    return values
-
-
 def median_of_others(values: np.ndarray, columns: np.ndarray) -> np.ndarray:
     """For each of these columns, each row's median over all the other columns."""
     ordered, own, n_others = np.sort(values, axis=1), values[:, columns], values.shape[1] - 1
-    middle = [
+    low, high = (
         np.where(own <= ordered[:, [k]], ordered[:, [k + 1]], ordered[:, [k]])
         for k in ((n_others - 1) // 2, n_others // 2)
-    ]
-    return (middle[0] + middle[1]) / 2
+    )
+    return (low + high) / 2
 
 
-def read_background(responses: Sequence[Response | None], n_cells: int) -> np.ndarray | None:
-    """(cells, responses): for an antibody, the median log count of its panel's others; 0 for any other response."""
-    background = np.zeros((n_cells, len(responses)), np.float32)
-    found = {i: r for i, r in enumerate(responses) if r is not None and r.kind == "assay"}
+def _read_place(screen: Screen, place: Place, columns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Some columns' values and backgrounds. Both rest on a whole panel of counts, whichever of it are asked for."""
+    panel = place.panel if np.isin(columns, place.panel).any() else columns[:0]
+    if place.kind == "obsm" and isinstance(entry := screen.adata.obsm[place.prefix], pd.DataFrame):
+        panel = panel[[pd.api.types.is_numeric_dtype(dtype) for dtype in entry.dtypes.iloc[panel]]]
+    blocks = place.read(needed := np.union1d(columns, panel))
+    first = next(blocks)
+    counted = np.array([j for j in np.searchsorted(needed, panel) if are_counts(first[:, j])], np.intp)
+    wanted = np.searchsorted(needed, columns)
+    own = np.flatnonzero(np.isin(wanted, counted))
+    # No counts at all are a measurement only in a panel so shallow that other cells come close to it.
+    totals = np.nansum(first[:, counted], axis=1)
+    is_deep = len(counted) > 1 and np.quantile(totals[totals > 0], 0.1) >= 10
+    values, background = [], []
+    for block in chain([first], blocks):
+        counts = np.fmax(block[:, counted], 0).astype(np.float32)
+        values.append(block[:, wanted].astype(float))
+        values[-1][np.ix_(is_deep & ~block[:, counted].any(axis=1), own)] = np.nan
+        background.append(np.zeros(values[-1].shape, np.float32))
+        if len(counted) >= _NARROWEST_PANEL and len(own):
+            background[-1][:, own] = median_of_others(np.log1p(counts), np.searchsorted(counted, wanted[own]))
+    if place.cell_names is None:
+        return np.vstack(values), np.vstack(background)
+    rows = screen.align(pd.Series(np.arange(len(place.cell_names)), place.cell_names)).fillna(-1).to_numpy(int)
+    return np.where(rows[:, None] < 0, np.nan, np.vstack(values)[rows]), np.vstack(background)[rows]
+
+
+def with_values(
+    screen: Screen, cells: Annotations, responses: Sequence[Response | None], is_outside: np.ndarray
+) -> Annotations:
+    """The cells with the responses that `is_outside` marks. One that was not found, or is a gene, is NaN."""
+    values, position = np.full((len(cells), is_outside.sum()), np.nan), np.cumsum(is_outside) - 1
+    background = np.zeros((len(cells), len(responses)), np.float32)
+    found = {i: response for i, response in enumerate(responses) if response and not response.is_gene}
     for place in dict.fromkeys(response.place for response in found.values()):
-        panel = np.flatnonzero(~place.columns.is_gene | (place.kind not in ("var", "raw")))
-        with suppress(ValueError):
-            values = np.nan_to_num(place.read(panel))
-            is_count = np.array([are_counts(column) and column.max() > 1 for column in values.T])
-            here = [i for i, r in found.items() if r.place is place and r.column in panel[is_count]]
-            if is_count.sum() > 3:
-                columns = np.searchsorted(panel[is_count], [found[i].column for i in here])
-                background[:, here] = median_of_others(np.log1p(values[:, is_count]), columns)
-    return background if background.any() else None
+        here = [i for i, response in found.items() if response.place is place]
+        columns = np.array([found[i].column for i in here])
+        values[:, position[here]], background[:, here] = _read_place(screen, place, columns)
+    for i, response in found.items():
+        if n_infinite := np.isinf(values[:, position[i]]).sum():
+            raise ValueError(f"The response {response.name!r} is infinite in {n_infinite} cells. Set those to NaN.")
+    return replace(cells, values=values, background=background if background.any() else None)
+
+
+def with_logs(cells: Annotations, is_count: np.ndarray, is_outside: np.ndarray) -> Annotations:
+    """The cells with log1p of the responses that are raw counts. Only those keep their background."""
+    if not is_count.any():
+        return replace(cells, background=None)
+    values = cells.values.copy()
+    for j in np.flatnonzero(is_count[is_outside]):
+        values[:, j] = np.log1p(np.where(values[:, j] < 0, np.nan, values[:, j]))
+    return replace(cells, values=values, background=None if cells.background is None else cells.background * is_count)
+
+
+def _is_a_code(value: float, n_cells: int, rest: np.ndarray) -> bool:
+    low, high = rest.min(), rest.max()
+    if value == 0 or not ((low < rest) & (rest < high)).any():
+        return False
+    distance = max(low - value, value - high) / (high - low)
+    if value != np.rint(value) and n_cells == 1:
+        return bool(distance > 20 * _FAR)  # a long tail can leave one value far out
+    if value <= -9 and low >= 0:
+        return True
+    return bool(distance > (_FAR if n_cells > 1 or near_whole(rest) < 0.5 else 20 * _FAR))
+
+
+def refuse_codes(y: np.ndarray, response: str, cell_names: pd.Index, usual: np.ndarray | None = None) -> None:
+    """Refuse a code for a missing value: one value, in any number of cells, that is far from all the others.
+
+    `usual` is the range of the training cells, which count among the others.
+    """
+    known = y[~np.isnan(y)]
+    beside = np.linspace(usual[0], usual[1], 50) if usual is not None and np.isfinite(usual).all() else known[:0]
+    for value in (known.min(), known.max()) if len(known) else ():
+        rest = np.append(known[known != value], beside)
+        if len(rest) >= 50 and _is_a_code(value, len(known) + len(beside) - len(rest), rest):
+            raise ValueError(
+                f"The response {response!r} is {value:g} in the cells {listing(cell_names[y == value], 5)}, which is "
+                "far from all its other values. Set it to NaN there, or correct it."
+            )

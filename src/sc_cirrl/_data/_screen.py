@@ -9,8 +9,8 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 
-from sc_cirrl._data._storage._files import in_memory
-from sc_cirrl._data._storage._matrix import Matrix
+from sc_cirrl._data._files import in_memory
+from sc_cirrl._data._matrix import Matrix
 from sc_cirrl._utils._messages import listing, suggestion
 
 #: How feature types and modalities are called.
@@ -104,8 +104,8 @@ class Screen:
             raise KeyError(f"layer={layer!r} is not in `layers`; `layer=None` reads `X`. {suggestion(layer, options)}")
         return Matrix.of(self.adata.layers[layer], f"Layer {layer!r}")
 
-    def raw_columns(self, columns: np.ndarray) -> np.ndarray:
-        return Matrix.of(self.adata.raw.X, "`raw.X`").columns(columns)
+    def raw(self) -> Matrix:
+        return Matrix.of(self.adata.raw.X, "`raw.X`")
 
     def embedding(self, key: str) -> tuple[Matrix, np.ndarray]:
         """An entry of `obsm`, and the names of its columns."""

@@ -6,18 +6,22 @@ from functools import partial
 from typing import TypeVar
 
 import numpy as np
+import pandas as pd
 from scipy import sparse
 
-from sc_cirrl._data._annotations import Annotations
 from sc_cirrl._data._batches import Levels
-from sc_cirrl._data._storage._blocks import Block, dense
-from sc_cirrl._data._storage._matrix import Matrix
-from sc_cirrl._data._values._depth import DepthSummary, has_counts
-from sc_cirrl._data._values._reader import Reader
-from sc_cirrl._data._values._survey import Survey
-from sc_cirrl._data._values._transform import Scale
+from sc_cirrl._data._blocks import Annotations, Block, dense, take_columns
+from sc_cirrl._data._genes import Survey
+from sc_cirrl._data._labels import MISSING, factorise
+from sc_cirrl._data._matrix import Matrix
+from sc_cirrl._data._normaliser import DepthSummary, Normaliser
+from sc_cirrl._data._scales import Scale
+from sc_cirrl._data._screen import Screen
 
 Result = TypeVar("Result")
+
+#: In a narrower matrix, a row of zeros is a measurement like any other. More so if `depth_key` says that it is.
+_GENES_TO_TELL_EMPTY, _GENES_TO_OVERRULE_DEPTH = 10, 50
 
 
 @dataclass(frozen=True)
@@ -25,9 +29,9 @@ class Chunk:
     """Some cells, with a row of each array for each."""
 
     rows: np.ndarray
-    #: The predictors, levelled by batch, in float32.
+    #: The predictors, levelled by batch, in float32. Those that new data lack are 0.
     x: np.ndarray
-    #: Summaries of how deeply the cell was read. There are none for values that do not come from counts.
+    #: Summaries of how deeply the cell was read, its log depth first. Values that do not come from counts have none.
     depth: np.ndarray
     #: The responses in the units predicted, not levelled, and NaN where unknown.
     y: np.ndarray
@@ -35,120 +39,166 @@ class Chunk:
     y_offset: np.ndarray
     #: False for a cell without counts or outside `mask_obs`.
     is_usable: np.ndarray
-    #: What these data add to the squared error of each prediction, beyond the training cells'.
+    #: The variance of `y_offset`, if some batch's level is not known well.
     added_variance: np.ndarray | None = None
     #: (cells, responses): for an antibody, the median log count of its panel's others; 0 for any other response.
     background: np.ndarray | None = None
 
-    def with_variance(self, variance: np.ndarray) -> "Chunk":
-        before = 0 if self.added_variance is None else self.added_variance
-        return replace(self, added_variance=np.broadcast_to(before + variance, self.y.shape))
 
-    def levelled(self, levels: Levels, batch: np.ndarray) -> "Chunk":
-        chunk = replace(self, x=self.x - levels.x[batch], y_offset=levels.y[batch])
-        return chunk.with_variance(levels.variance[batch]) if levels.variance.any() else chunk
+def _read_depth(screen: Screen, key: str, is_selected: np.ndarray) -> np.ndarray:
+    depth = pd.to_numeric(screen.obs(key, "depth_key"), errors="coerce").to_numpy(float, na_value=np.nan)
+    is_valid = (depth >= 0) & (depth < np.inf)
+    if n_bad := (is_selected & ~is_valid).sum():
+        raise ValueError(f"depth_key={key!r} is missing, negative or not a number in {n_bad:,} cells.")
+    return np.where(is_valid, depth, 0)
 
 
-@dataclass(frozen=True)
-class ResponseReader:
-    """Puts together the responses that are genes of the block and those that come with the cells."""
+def _read_batches(screen: Screen, keys: list[str], is_selected: np.ndarray) -> pd.Categorical:
+    """With several columns, each combination that occurs is a batch."""
+    codes, names = np.zeros(len(is_selected), np.intp), np.array([""], dtype=object)
+    for i, key in enumerate(keys):
+        own, labels = factorise(screen.obs(key, "batch_key"))
+        if n_missing := np.isin(labels, list(MISSING))[own[is_selected]].sum():
+            raise ValueError(f"{n_missing:,} cells have no batch in {key!r}. Label them or drop them.")
+        pairs, codes = np.unique(codes * len(labels) + own, return_inverse=True)
+        names = names[pairs // len(labels)] + (" / " if i else "") + labels[pairs % len(labels)]
+    return pd.Categorical.from_codes(codes, pd.Index(names, dtype=object))
 
-    is_in_block: np.ndarray
-    genes: Reader | None = None
 
-    def __call__(self, cells: Annotations, block: Block) -> np.ndarray:
-        return self.merged(cells, None if self.genes is None else self.genes.responses(cells, block))
+def annotate(
+    screen: Screen, depth_key: str | None, batch_keys: list[str] | None, is_selected: np.ndarray | None = None
+) -> tuple[Annotations, pd.Categorical | None]:
+    """Every cell's annotations, as yet without responses; and its batch, if there are any."""
+    n = screen.adata.n_obs
+    is_selected = np.ones(n, bool) if is_selected is None else is_selected
+    depth = np.full(n, np.nan) if depth_key is None else _read_depth(screen, depth_key, is_selected)
+    batch = _read_batches(screen, batch_keys, is_selected) if batch_keys else None
+    codes = np.zeros(n, np.intp) if batch is None else batch.codes.astype(np.intp)
+    return Annotations(np.arange(n), depth, codes, is_selected, np.empty((n, 0)), None), batch
 
-    def merged(self, cells: Annotations, gene_values: np.ndarray | None) -> np.ndarray:
-        y = np.empty((len(cells), len(self.is_in_block)))
-        y[:, ~self.is_in_block] = cells.values
-        if gene_values is not None:
-            y[:, self.is_in_block] = gene_values
-        return y
 
-    def read_ahead(self, matrix: Matrix, cells: Annotations) -> tuple["ResponseReader", Annotations]:
-        """For genes in another matrix than the predictors: read them now, to come with the cells."""
-        return ResponseReader(np.zeros_like(self.is_in_block)), replace(
-            cells, values=np.vstack(list(matrix.map(self, cells)))
-        )
+def has_counts(genes: np.ndarray, cells: Annotations, block: Block) -> np.ndarray:
+    """Mark the cells that are not empty, by `depth_key` and by these columns."""
+    is_counted = cells.depth != 0
+    if len(genes) < (_GENES_TO_TELL_EMPTY if np.isnan(cells.depth).all() else _GENES_TO_OVERRULE_DEPTH):
+        return is_counted
+    # A glimpse clears nearly every cell: at some genes of a dense row, or at the first stored value of a sparse one.
+    if isinstance(block, np.ndarray):
+        is_cleared = block.take(genes[:: max(1, len(genes) // 128)], axis=1).any(axis=1)
+    else:
+        is_cleared = np.diff(block.indptr) > 0
+        first = block.indptr[:-1][is_cleared]
+        is_cleared[is_cleared] = np.isin(block.indices[first], genes) & (block.data[first] != 0)
+    if len(suspects := np.flatnonzero(~is_cleared)):
+        is_counted[suspects] &= (abs(take_columns(block[suspects], genes)) > 0).sum(axis=1) > 0
+    return is_counted
 
 
 @dataclass(frozen=True)
 class Chunker:
     """Turns a stored block into a `Chunk`."""
 
-    predictors: Reader
-    responses: ResponseReader
-    #: The columns that tell whether a cell is empty, or `None` to take none for empty.
-    genes: np.ndarray | None
-    depth_summary: DepthSummary | None
+    predictors: Normaliser
+    #: Marks the responses that `response_genes` reads from the block. The others come with the cells.
+    is_in_block: np.ndarray
+    response_genes: Normaliser | None
+    #: The columns that tell whether a cell is empty.
+    genes: np.ndarray
+    depth_summary: DepthSummary | None = None
+    #: (batches, responses): where zeros stand for a response that was not measured.
+    is_unmeasured: np.ndarray | None = None
     levels: Levels | None = None
+    #: Marks the model's genes that `predictors` reads, if it lacks some.
+    is_present: np.ndarray | None = None
+
+    def responses(self, cells: Annotations, block: Block) -> np.ndarray:
+        y = np.empty((len(cells), len(self.is_in_block)))
+        y[:, ~self.is_in_block] = cells.values
+        if self.response_genes is not None:
+            y[:, self.is_in_block] = self.response_genes(cells, block, allows_nan=True)[0]
+        return y
 
     def __call__(self, cells: Annotations, block: Block) -> Chunk:
-        values, divisor = self.predictors.predictors(cells, block)
-        x, y = dense(values), self.responses(cells, block)
+        values, divisor = self.predictors(cells, block)
+        x, y, is_counted = dense(values), self.responses(cells, block), has_counts(self.genes, cells, block)
         depth = np.empty((len(x), 0), np.float32) if self.depth_summary is None else self.depth_summary(x, divisor)
-        is_counted = np.ones(len(x), bool)
-        if self.genes is not None:
-            is_counted = has_counts(self.genes, cells, block, x @ np.ones(x.shape[1], np.float32))
-        y[np.ix_(~is_counted, self.responses.is_in_block)] = np.nan
+        y[np.ix_(~is_counted, self.is_in_block)] = np.nan
         y[~cells.is_selected] = np.nan
-        chunk = Chunk(
-            cells.rows, x, depth, y, np.zeros(y.shape), is_counted & cells.is_selected, None, cells.background
-        )
-        return chunk if self.levels is None else chunk.levelled(self.levels, cells.batch)
+        if self.is_unmeasured is not None:
+            y[self.is_unmeasured[cells.batch] & (y == 0)] = np.nan
+        offset, error = np.zeros(y.shape), None
+        if (levels := self.levels) is not None:
+            x -= levels.x[cells.batch]
+            offset, error = levels.y[cells.batch], levels.y_error[cells.batch] if levels.y_error.any() else None
+        if self.is_present is not None:
+            present, x = x, np.zeros((len(x), len(self.is_present)), np.float32)
+            x[:, self.is_present] = present
+        return Chunk(cells.rows, x, depth, y, offset, is_counted & cells.is_selected, error, cells.background)
+
+
+def read_ahead(genes: Normaliser, matrix: Matrix, cells: Annotations, is_gene: np.ndarray) -> Annotations:
+    """For gene responses in another matrix than the predictors: read them now, to come with the cells."""
+    chunker = Chunker(genes, is_gene, genes, genes.columns[:0])
+    return replace(cells, values=np.vstack(list(matrix.map(chunker.responses, cells))))
 
 
 @dataclass(frozen=True)
 class Thinning:
+    """Drops each count of a block by chance, and stores what is left on the block's own scale."""
+
     scale: Scale
     is_gene: np.ndarray
     is_normalised: bool
 
     @classmethod
-    def of(cls, survey: Survey, is_gene: np.ndarray) -> "Thinning | None":
-        is_known = survey.scale.curve == "counts" or (survey.scale.curve != "unknown" and survey.is_sequencing)
-        return cls(survey.scale, is_gene, survey.is_normalised) if is_known and survey.scale.floor is None else None
+    def of(cls, survey: Survey) -> "Thinning | None":
+        """`None` if counts cannot be had from the values."""
+        scale = survey.scale
+        shows_counts = (
+            survey.has_depth if scale.curve == "counts" else scale.curve != "unknown" and survey.is_sequencing
+        )
+        is_exact = scale.is_exact is None or scale.is_exact.all()
+        return cls(scale, survey.columns.is_gene, survey.is_normalised) if shows_counts and is_exact else None
 
-    def __call__(self, seed: int, cells: Annotations, block: Block) -> tuple[Annotations, Block]:
-        """Each cell has a generator of its own, so that the result does not depend on the blocks."""
-        linear, depth = sparse.csr_array(self.scale.undo(sparse.csr_array(block, copy=True))), cells.depth.copy()
-        for cell, row in enumerate(cells.rows):
-            rng, span = np.random.default_rng([seed, row]), np.arange(*linear.indptr[cell : cell + 2])
-            span = span[self.is_gene[linear.indices[span]] & (linear.data[span] > 0) & (linear.data[span] < 1e15)]
-            share, values = rng.uniform(0.2, 1), linear.data[span]
-            unit = values.min() if self.is_normalised and len(span) else 1
-            counts = np.maximum(np.rint(values / unit), 1).astype(np.int64)
-            kept = rng.binomial(counts, share)
-            linear.data[span] = values * kept / counts / (share if self.is_normalised else 1)
-            unseen = depth[cell] - counts.sum()
-            depth[cell] = kept.sum() + rng.binomial(int(unseen), share) if unseen >= 0 else depth[cell] * share
-        return replace(cells, depth=depth), self.scale.apply(linear)
-
-
-def _thinned_chunk(chunker: Callable, thinning: Thinning, seed: int, cells: Annotations, block: Block) -> Chunk:
-    return chunker(*thinning(seed, cells, block))
-
-
-def _apply(function: Callable[[Chunk], Result], chunker: Callable, cells: Annotations, block: Block) -> Result:
-    return function(chunker(cells, block))
+    def __call__(self, rng: np.random.Generator, cells: Annotations, block: Block) -> tuple[Annotations, Block]:
+        linear, share = sparse.csr_array(self.scale.undo(block.copy())), rng.uniform(0.2, 1, len(cells))
+        at = np.flatnonzero(self.is_gene[linear.indices] & (linear.data > 0) & (linear.data < 1e15))
+        values, cell = linear.data[at], np.repeat(np.arange(len(cells)), np.diff(linear.indptr))[at]
+        unit = np.ones(len(cells))
+        if self.is_normalised and len(at):
+            starts = np.flatnonzero(np.diff(cell, prepend=-1))
+            unit[cell[starts]] = np.minimum.reduceat(values, starts)
+        counts = np.clip(np.rint(values / unit[cell]), 1, 1e15).astype(np.int64)
+        kept = rng.binomial(counts, share[cell])
+        linear.data[at] = values * kept / counts / (share[cell] if self.is_normalised else 1)
+        # `depth_key` loses these counts and its share of the others; or, if it is no count, its share.
+        unseen = cells.depth - np.bincount(cell, counts, len(cells))
+        depth = np.bincount(cell, kept, len(cells)) + rng.binomial(np.fmax(unseen, 0).astype(np.int64), share)
+        return replace(cells, depth=np.where(unseen >= 0, depth, cells.depth * share)), self.scale.apply(linear)
 
 
 @dataclass(frozen=True)
 class Stream:
     matrix: Matrix
     cells: Annotations
-    chunker: Callable[[Annotations, Block], Chunk]
-    #: How to thin the stored values, if counts can be had from them.
+    chunker: Chunker
     thinning: Thinning | None = None
-
-    def thinned(self, seed: int) -> "Stream | None":
-        """The same cells as if each had been sequenced to between a fifth and all of its depth."""
-        if self.thinning is None:
-            return None
-        return replace(self, chunker=partial(_thinned_chunk, self.chunker, self.thinning, seed))
+    #: If set, the cells are thinned.
+    seed: int | None = None
 
     def map(self, function: Callable[[Chunk], Result], rows: np.ndarray | None = None) -> Iterator[Result]:
         """Yield `function(chunk)` in row order, for all cells or for those at these sorted positions."""
         cells = self.cells if rows is None else self.cells[rows]
-        return self.matrix.map(partial(_apply, function, self.chunker), cells)
+        if self.thinning is None or self.seed is None:
+            return self.matrix.map(partial(_apply, function, self.chunker), cells)
+        # The pieces are not the storage's blocks, so that every storage gets the same draws.
+        rng, pieces = np.random.default_rng(self.seed), (cells[i : i + 1024] for i in range(0, len(cells), 1024))
+        return (function(self.chunker(*self.thinning(rng, some, self.matrix.read(some)))) for some in pieces)
+
+    def thinned(self, seed: int) -> "Stream | None":
+        """The same cells as if each had been sequenced to between a fifth and all of its depth, if that can be told."""
+        return None if self.thinning is None else replace(self, seed=seed)
+
+
+def _apply(function: Callable[[Chunk], Result], chunker: Chunker, cells: Annotations, block: Block) -> Result:
+    return function(chunker(cells, block))

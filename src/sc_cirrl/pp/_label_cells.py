@@ -1,54 +1,58 @@
 from collections.abc import Mapping, Sequence
-from itertools import pairwise
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy import sparse
 
-from sc_cirrl._data import UNASSIGNED, copy_of, is_usual_control, modalities, spell_all
+from sc_cirrl._data import (
+    UNASSIGNED,
+    copy_of,
+    incidence,
+    is_usual_control,
+    joined,
+    modalities,
+    spell_all,
+    without_control_number,
+)
 from sc_cirrl._utils._messages import listing, logger, suggestion
-from sc_cirrl.pp._guides import find_guides
+from sc_cirrl.pp._guides import Guides, find_guides
 
 
-def _control_guides(targets: pd.Series, control: list[str]) -> np.ndarray:
-    for name in set(control).difference(targets, targets.index):
-        raise KeyError(f"control={name!r} is neither a guide nor a target. {suggestion(name, targets)}")
-    named = control or list(filter(is_usual_control, targets.unique()))
-    if not named:
-        raise ValueError(
-            f"No target is a usual name for controls: {listing(targets.unique())}. Give the guides' targets with "
-            "`target_key=`, or name the control guides or their targets with `control=`."
-        )
-    return targets.isin(named).to_numpy() | targets.index.isin(control)
+def _is_control(table: pd.DataFrame, control: list[str]) -> pd.Series:
+    for name in set(control).difference(table["target"], table["guide"]):
+        raise KeyError(f"control={name!r} is neither a guide nor a target. {suggestion(name, table['target'])}")
+    if control:
+        return table["target"].isin(control) | table["guide"].isin(control)
+    return table["target"].map(is_usual_control).astype(bool)
 
 
-def _check_targets(targets: pd.Series, sep: str) -> None:
-    if len(unknown := targets.index[targets.isin(UNASSIGNED)]):
+def _labels(found: Guides, table: pd.DataFrame, control: list[str], sep: str) -> tuple[list[str | None], str]:
+    """Each cell's distinct real targets in alphabetical order; else the controls' label, which is returned too."""
+    control = list(map(without_control_number, control))
+    table = table.assign(target=table["target"].map(without_control_number))
+    is_control = _is_control(table, control)
+    controls, real = table[is_control], table[~is_control & (table["target"] != "Ignore")]
+    if len(unknown := real["guide"][real["target"].isin(UNASSIGNED)]):
         raise ValueError(
             f"The guides {listing(unknown)} have no target. If they are controls, list them in `control=`."
         )
-    if ambiguous := [target for target in targets.unique() if sep in target]:
+    names, codes = np.unique(real["target"].to_numpy(object), return_inverse=True)
+    if ambiguous := [name for name in names if sep in name]:
         raise ValueError(f"The targets {listing(ambiguous)} contain {sep!r}. Choose another `sep=`.")
-
-
-def _control_label(control_targets: pd.Series) -> str:
-    """The screen's own word, where it is one that `tl.fit` finds unasked."""
-    return next(filter(is_usual_control, control_targets), "control")
-
-
-def _join(calls: sparse.csr_array, targets: np.ndarray, is_control: np.ndarray, control: str, sep: str) -> list:
-    """Each cell's distinct real targets in alphabetical order; else the control label; else None."""
-    names, codes = np.unique(targets[~is_control], return_inverse=True)
-    guide_to_target = sparse.csr_array(
-        (np.ones(len(codes)), (np.flatnonzero(~is_control), codes)), shape=(len(targets), len(names))
-    )
-    hits = (calls @ guide_to_target).sorted_indices()
-    has_control, hit_names = calls @ is_control > 0, names[hits.indices]
-    return [
-        sep.join(hit_names[start:stop]) or (control if is_controlled else None)
-        for (start, stop), is_controlled in zip(pairwise(hits.indptr), has_control, strict=True)
-    ]
+    carries = found.calls @ incidence(real["position"], codes, (len(found.names), len(names)))
+    n_targets = np.diff(carries.indptr)
+    # Where most cells carry several targets, having no target is the reference.
+    if not len(controls) and 2 * (n_targets > 1).sum() <= (n_targets > 0).sum():
+        raise ValueError(
+            f"No target is a usual name for controls: {listing(names)}. Give the guides' targets with "
+            "`target_key=`, or name the control guides or their targets with `control=`."
+        )
+    # The screen's own word, where it is one that `tl.fit` finds unasked.
+    word = next(filter(is_usual_control, controls["target"]), "control")
+    has_control = found.calls @ np.isin(np.arange(len(found.names)), controls["position"])
+    pairs = zip(joined(carries, names, sep), has_control, strict=True)
+    return [label or (word if is_controlled else None) for label, is_controlled in pairs], word
 
 
 def _write(data: Any, labels: pd.Series, key: str) -> None:
@@ -65,9 +69,9 @@ def _write(data: Any, labels: pd.Series, key: str) -> None:
 def label_cells(
     adata: Any,
     *,
-    guides: str | None = None,
+    guides: str | Path | None = None,
     layer: str | None = None,
-    target_key: str | Mapping[str, str] | pd.Series | None = None,
+    target_key: str | Mapping[str, str | Sequence[str]] | pd.Series | None = None,
     control: str | Sequence[str] | None = None,
     sep: str = "+",
     key_added: str = "perturbation",
@@ -83,14 +87,16 @@ def label_cells(
         An AnnData or a MuData.
     guides
         Where the calls are, as 0 and 1: a modality, an `obsm` entry, or a value of `var["feature_types"]`. By default,
-        the modality named for guides, or else Cell Ranger's `"CRISPR Guide Capture"` columns.
+        the modality named for guides, or else the `"CRISPR Guide Capture"` columns. Cell Ranger leaves UMI counts in
+        those, so give the path of its `protospacer_calls_per_cell.csv`.
     layer
         The layer with the calls, if they are not in `X`.
     target_key
-        The guides' `var` column with their targets, or a mapping from guides to targets. By default, each guide is
-        its own target.
+        The guides' `var` column with their targets, or a mapping from guides to targets. A guide with two targets
+        maps to a list, or comes twice in a Series. By default, each guide is its own target.
     control
         The control guides, or their targets. By default, targets with a usual spelling such as `"non-targeting"`.
+        There need be none if most cells carry several targets.
     sep
         What joins the targets of a cell with several. Pass the same `sep` to :func:`sc_cirrl.tl.fit`.
     key_added
@@ -118,16 +124,10 @@ def label_cells(
         raise ValueError("`sep` must not be empty.")
     data = copy_of(adata) if copy else adata
     found = find_guides(data, guides, layer)
-    calls, targets = found.calls(), found.targets(target_key).astype(object).map(lambda target: spell_all([target])[0])
-    is_control = _control_guides(targets, spell_all(control))
-    _check_targets(targets[~is_control], sep)
-    control_label = _control_label(targets[is_control])
-    joined = _join(calls, targets.to_numpy(object), is_control, control_label, sep)
-    labels = pd.Series(joined, found.holder.obs_names, dtype="category")
-    _write(data, labels, key_added)
-    n_controls, n_several = joined.count(control_label), sum(sep in label for label in joined if label)
+    labels, word = _labels(found, found.targets(target_key), spell_all(control), sep)
+    _write(data, pd.Series(labels, found.cell_names, dtype="category"), key_added)
     logger.info(
-        f"Labelled {labels.count():,} of {len(labels):,} cells: {n_controls:,} are {control_label!r}, "
-        f"and {n_several:,} have several targets."
+        f"Labelled {len(labels) - labels.count(None):,} of {len(labels):,} cells: {labels.count(word):,} are {word!r}, "
+        f"and {sum(sep in label for label in labels if label):,} have several targets."
     )
     return data if copy else None

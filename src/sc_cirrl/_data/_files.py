@@ -1,4 +1,7 @@
-"""Matrices in files, and how a worker finds the same file."""
+"""Matrices in files: reading rows, telling damage, and finding the same file from a worker.
+
+zarr reads a lost chunk as zeros and raises nothing, so damage has to be looked for.
+"""
 
 import io
 import os
@@ -14,19 +17,69 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from sc_cirrl._data._storage._blocks import Block
-from sc_cirrl._data._storage._damage import check_pointers
+from sc_cirrl._data._blocks import Block, csr
 
 
-def _read_rows(element: Any, start: int, stop: int, n_columns: int) -> Block:
+@contextmanager
+def naming_damage() -> Iterator[None]:
+    try:
+        yield
+    except (OSError, RuntimeError, ValueError) as error:
+        raise ValueError(f"The matrix cannot be read; its file may be truncated, damaged or closed: {error}") from error
+
+
+def refuse_lost_chunks(group: Any) -> None:
+    """Zarr leaves out a chunk of zeros, but none of a sparse matrix's three arrays has one."""
+    for name in ("data", "indices", "indptr"):
+        part = group[name]
+        if not hasattr(part, "nchunks") or group["data"].size <= 1:
+            continue
+        # Some versions of zarr count a sharded array's files, and others the chunks within them.
+        n_files = -(-part.size // (getattr(part, "shards", None) or part.chunks)[0])
+        if n_files != part.nchunks_initialized < part.nchunks:
+            raise ValueError(f"Chunks of {part.path} are missing from the zarr store. Copy or write it again.")
+
+
+def check_pointers(indptr: np.ndarray, n_values: int) -> None:
+    if (np.diff(indptr) < 0).any() or indptr[-1] > n_values:
+        raise ValueError("its `indptr` is out of order, as when a chunk of it is lost")
+
+
+def is_canonical(block: sparse.csr_array) -> bool:
+    """Whether each row's columns rise, within the matrix. Its first and last then tell the range."""
+    if not block.has_canonical_format:
+        return False
+    is_filled = np.diff(block.indptr) > 0
+    first, last = block.indices[block.indptr[:-1][is_filled]], block.indices[block.indptr[1:][is_filled] - 1]
+    return bool(first.min(initial=0) >= 0 and last.max(initial=0) < max(block.shape[1], 1))
+
+
+def canonical(block: sparse.csr_array) -> sparse.csr_array:
+    """The block with sorted columns and one entry for each value, as the transforms act on each entry."""
+    check_pointers(block.indptr, len(block.indices))
+    if is_canonical(block):
+        return block
+    if not 0 <= block.indices.min() <= block.indices.max() < block.shape[1]:
+        raise ValueError("its `indices` are out of range")
+    merged = block.copy()
+    merged.sum_duplicates()
+    # Repeated entries are legal, but not in the patterns that a lost chunk leaves.
+    in_first_column = (block.indices == 0).sum() - (merged.indices == 0).sum()
+    if in_first_column > max(8, 0.9 * (block.nnz - merged.nnz)) and block.shape[1] > 1:
+        raise ValueError("its `indices` have a run of zeros, as when a chunk of them is lost")
+    if np.diff(block.indptr).max() > 16 * max(np.diff(merged.indptr).max(), 1):
+        raise ValueError("its `indptr` gives one cell the values of many, as when a chunk of it is lost")
+    return merged
+
+
+def read_rows(element: Any, start: int, stop: int, n_columns: int) -> Block:
+    """Rows of a dense array, or of a mapping that has CSR's three arrays."""
     if hasattr(element, "shape"):
         return element[start:stop]
     indptr = element["indptr"][start : stop + 1]
     check_pointers(indptr, element["data"].shape[0])
     span = slice(int(indptr[0]), int(indptr[-1]))
-    # scipy gives both index arrays the wider of their two types.
-    pointers = (indptr - indptr[0]).astype(np.int32 if span.stop - span.start < 2**31 else np.int64)
-    return sparse.csr_array((element["data"][span], element["indices"][span], pointers), (stop - start, n_columns))
+    return csr(element["data"][span], element["indices"][span], indptr - indptr[0], n_columns)
 
 
 @dataclass(frozen=True)
@@ -38,7 +91,7 @@ class OpenCsr:
     is_sparse = True
 
     def __getitem__(self, rows: slice) -> Block:
-        return _read_rows(self.group, *rows.indices(self.shape[0])[:2], self.shape[1])
+        return read_rows(self.group, *rows.indices(self.shape[0])[:2], self.shape[1])
 
 
 @contextmanager
@@ -75,7 +128,7 @@ class AtPath:
     def compute(self, scheduler: str | None = None) -> Block:
         with _opened(self.path) as root:
             element = root[self.element] if self.element else root
-            return _read_rows(element, self.start, self.start + self.shape[0], self.shape[1])
+            return read_rows(element, self.start, self.start + self.shape[0], self.shape[1])
 
 
 def computed(piece: Any) -> Any:

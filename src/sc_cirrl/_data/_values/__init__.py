@@ -1,1 +1,0 @@
-"""What stored values are, and how they become those that the model sees."""
