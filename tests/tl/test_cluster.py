@@ -14,8 +14,7 @@ from helpers import QUICK, assert_same_model, assert_same_predictions, fit
 from sklearn.linear_model import Ridge
 
 from sc_cirrl import cli, tl
-from sc_cirrl._data import Problem, Screen, Selection, prepare
-from sc_cirrl._data._storage import _matrix
+from sc_cirrl._data import Problem, Screen, Selection, _matrix, prepare
 from sc_cirrl._utils._cluster import run_tasks
 
 pytestmark = [

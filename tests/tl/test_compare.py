@@ -50,7 +50,8 @@ def test_a_combination_is_never_scored_with_one_of_its_targets_in_training(count
     splits, score = [], _compare.score_split
 
     def spy(contest, is_held, is_scored):
-        splits.append((contest.problem.labels.targets, is_held, is_scored))
+        targets = [frozenset(np.flatnonzero(row)) for row in contest.problem.labels.carries.toarray()]
+        splits.append((targets, is_held, is_scored))
         return score(contest, is_held, is_scored)
 
     monkeypatch.setattr(_compare, "score_split", spy)

@@ -15,8 +15,7 @@ from threadpoolctl import threadpool_info
 
 import sc_cirrl
 from sc_cirrl import get, pl, tl
-from sc_cirrl._data import Selection
-from sc_cirrl._data._training import _screening
+from sc_cirrl._data import Selection, _screening
 from sc_cirrl._pipeline._options import Options
 from sc_cirrl._utils._settings import Training
 

@@ -129,7 +129,9 @@ def cross_validate(
     problem = contest.problem
     always_held = held_out(problem.labels, problem.labelling, options.holdout)
     is_eligible = (problem.n_cells >= options.selection.min_cells) & ~always_held & ~problem.targets_response.all(1)
-    folds = outer_folds(problem.labels, is_eligible, n_folds, np.random.default_rng(options.rng))
+    folds = outer_folds(
+        problem.labels, is_eligible, n_folds, np.random.default_rng(options.rng), options.selection.min_cells
+    )
     contest = contest if client is None else contest.portable()
     tasks = [(contest, fold, is_held | always_held, is_scored) for fold, (is_held, is_scored) in enumerate(folds)]
     return _finished(pd.concat(run_tasks(_score_fold, tasks, client)))
