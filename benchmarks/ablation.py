@@ -1,6 +1,8 @@
 """What each part of the default contributes: the held-out MSE without it, over the default's.
 
 python benchmarks/ablation.py [SEED_OF_FOLDS [SCREEN ...]]
+
+Each response is scored on one fold of perturbations, in rotation.
 """
 
 import sys
@@ -20,9 +22,14 @@ SEED = 7
 REFITS = {
     "no swapped inputs": ({"_networks.MAX_SWAP_RATE": 0}, {}),
     "no input penalty": ({"_networks.INPUT_PENALTY": 0}, {}),
-    "no side targets": ({"_examples.SIDE_WEIGHT": 0}, {}),
-    "no latents among the inputs": ({"_fit.N_LATENT_INPUTS": 0}, {}),
     'objective="paper", 3 latents': ({}, {"objective": "paper", "n_latent": 3}),
+}
+#: Variants that change only how the networks and the ridge are blended.
+BLENDS = {
+    "the ridge alone": {"network_share": 0, "ridge_share": 1},
+    "the networks' share not weighed": {"network_share": 1, "ridge_share": 0},
+    "no fallback in far cells": {"half_trust_novelty": np.inf},
+    "no fallback where the networks disagree": {"half_trust_variance": np.inf},
 }
 
 
@@ -35,16 +42,12 @@ def run(task: Task) -> pd.DataFrame:
 
     fit()
     predictions, model = {"default": predict()}, read_model(task.train, None)
-    never, blend = np.array([np.inf]), model.predictor.blend
-    blends = {
-        "the ridge alone": replace(blend, network_share=np.zeros(1), ridge_share=np.ones(1)),
-        "no fallback to the ridge": replace(blend, half_trust_novelty=never, half_trust_variance=never),
-    }
-    edits = {name: replace(model, predictor=replace(model.predictor, blend=own)) for name, own in blends.items()}
-    edits["gamma=1"] = replace(model, regression=model.heads.with_gamma(1, [0]))
-    edits["no stage 2"] = replace(model, regression=replace(model.heads, uses_score=np.array([False])))
+    edits = {"gamma=1": replace(model, heads=[model.heads[0].at(1)])}
+    for name, values in BLENDS.items():
+        blend = replace(model.predictor.blend, **{field: np.float32([value]) for field, value in values.items()})
+        edits[name] = replace(model, predictor=replace(model.predictor, blend=blend))
     for name, edited in edits.items():
-        task.train.uns["cirrl"] = to_entry(edited)
+        task.train.uns["cirrl"] = task.train.uns["cirrl"] | to_entry(edited)
         predictions[name] = predict()
     for name, (constants, arguments) in REFITS.items():
         with ExitStack() as patches:
@@ -57,7 +60,7 @@ def run(task: Task) -> pd.DataFrame:
 
 if __name__ == "__main__":
     seed, *names = sys.argv[1:] or [str(SEED)]
-    errors = pd.concat(in_parallel(run, tasks(names or list(SCREENS), seed=int(seed))))
+    errors = pd.concat(in_parallel(run, tasks(names or list(SCREENS), seed=int(seed), all_folds=False)))
     means = errors.groupby(["screen", "response"], sort=False).mean()
     table = ratios(means, "default").assign(worst=means.div(means["default"], axis=0).max())
     show("Mean MSE over the default's", table.drop("default"))

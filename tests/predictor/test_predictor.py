@@ -6,15 +6,18 @@ import pandas as pd
 import pytest
 import torch
 from helpers import cells_of
+from scipy.spatial.distance import cdist
 from sklearn.linear_model import BayesianRidge
 
 from sc_cirrl import get, sim, tl
-from sc_cirrl._predictor._fold_ridges import fold_ridges
+from sc_cirrl._predictor import Novelty, Standardiser
 from sc_cirrl._predictor._networks import Examples, backpropagate
-from sc_cirrl._predictor._ridge import Design, conjugate_gradients
+from sc_cirrl._predictor._ridge import RidgeSolver, conjugate_gradients, fit_ridges
 from sc_cirrl._utils._descent import adamw
 from sc_cirrl._utils._network import forward, new_layers
 from sc_cirrl._utils._settings import Training
+
+AS_IS = Standardiser(np.float32(0), np.float32(1))
 
 
 @pytest.mark.parametrize("n_responses", [1, 3])
@@ -59,7 +62,7 @@ def test_a_penalty_for_each_gene_beats_one_for_all_on_a_sparse_truth():
     rng = np.random.default_rng(0)
     x, truth = rng.normal(size=(600, 200)), (np.arange(200) < 4) * 0.5
     y = x @ truth + rng.normal(size=600)
-    ours = Design(x.T @ x / 600, 600).fit(x.T @ y[:, None] / 600, np.array([y @ y / 600])).coef[:, 0]
+    ours = RidgeSolver(x.T @ x / 600, 600)(x.T @ y[:, None] / 600, np.array([y @ y / 600])).coef[:, 0]
     assert ((ours - truth) ** 2).sum() < 0.5 * ((BayesianRidge().fit(x, y).coef_ - truth) ** 2).sum()
 
 
@@ -69,8 +72,27 @@ def test_ridges_are_not_shrunk_by_missing_values(missing):
     x, truth = rng.normal(size=(4000, 5)).astype(np.float32), rng.normal(size=(5, 3))
     y = (x @ truth + 0.1 * rng.normal(size=(4000, 3))).astype(np.float32)
     y[:, 1:][rng.random((4000, 2)) < missing] = np.nan
-    coef = fold_ridges(x, y, np.ones((1, 4000), np.float32), np.ones((1, 5), bool)).coef[0]
+    coef = fit_ridges(x, AS_IS, y, np.ones((1, 4000), np.float32), np.ones((1, 5), bool)).coef[0]
     np.testing.assert_allclose(coef, truth, atol=0.04)
+
+
+def test_each_models_ridge_fills_in_missing_values_as_if_it_were_alone():
+    rng = np.random.default_rng(0)
+    x = (1 + rng.normal(size=(900, 6))).astype(np.float32)
+    y = (x - 1) @ rng.normal(size=(6, 4)) + rng.normal(size=(900, 4))
+    y = np.where(rng.random(y.shape) < 0.1, np.nan, y).astype(np.float32)
+    weights, is_allowed = np.float32([np.arange(900) < 500, np.ones(900)]), np.arange(6) >= [[2], [0]]
+    together = fit_ridges(x, AS_IS, y, weights, is_allowed).coef[0]
+    alone = fit_ridges(x[:500, 2:], AS_IS, y[:500], weights[:1, :500], is_allowed[:1, 2:]).coef[0]
+    np.testing.assert_allclose(together[2:], alone, atol=1e-4)
+
+
+def test_novelty_is_the_distance_to_the_nearest_centre_of_the_other_folds():
+    rng = np.random.default_rng(0)
+    centres, points = rng.normal(size=(3, 5, 4)), rng.normal(size=(20, 4))
+    known = [centres[[1, 2]], centres[[0, 2]], centres[[0, 1]], centres]
+    expected = [cdist(points, own.reshape(-1, 4), "sqeuclidean").min(1) / 2 for own in known]
+    np.testing.assert_allclose(Novelty(centres, 2.0)(points), expected)
 
 
 def test_a_folds_ridge_is_blind_to_its_cells_and_to_genes_not_allowed():
@@ -78,7 +100,7 @@ def test_a_folds_ridge_is_blind_to_its_cells_and_to_genes_not_allowed():
     cells = cells_of(*rng.normal(size=(2, 400, 3)).astype(np.float32), np.arange(400) % 4)
     changed = replace(cells, y=np.where(cells.fold[:, None] == 0, 9, cells.y))
     weights, is_allowed = np.float32([cells.visible_to(0), np.ones(400)]), np.array([[1, 0, 1], [1, 1, 1]], bool)
-    before, after = (fold_ridges(cells.x, part.y, weights, is_allowed).coef for part in (cells, changed))
+    before, after = (fit_ridges(cells.x, AS_IS, part.y, weights, is_allowed).coef for part in (cells, changed))
     np.testing.assert_array_equal(before[0], after[0])
     assert not before[0, 1].any()
     assert not np.allclose(before[1], after[1])

@@ -1,6 +1,6 @@
-"""Stage 2: a score for each response, from what the latents miss."""
+"""Stage 2: a score for each response, from a ridge regression and small networks on the genes."""
 
-from sc_cirrl._predictor._ensemble import Predictor
+from sc_cirrl._predictor._ensemble import Blend, Novelty, Predictor, Standardiser
 from sc_cirrl._predictor._fit import fit_predictor
 
-__all__ = ["Predictor", "fit_predictor"]
+__all__ = ["Blend", "Novelty", "Predictor", "Standardiser", "fit_predictor"]

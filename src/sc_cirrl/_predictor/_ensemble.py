@@ -1,50 +1,95 @@
-"""The trained predictor: a ridge and a small network without each fold of perturbations, and lastly with all."""
+"""The trained predictor: a ridge and a small network without each fold of perturbations, and lastly with all.
+
+Arrays have these models first, unless stated. Responses are in standard deviations until the very end.
+"""
 
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
-from sc_cirrl._predictor._inputs import Inputs
-from sc_cirrl._predictor._novelty import Novelty
-from sc_cirrl._predictor._standardising import Standardiser
 from sc_cirrl._utils._network import Layers, forward
 
 _CELLS_AT_ONCE = 1024
 
 
 @dataclass(frozen=True)
-class Opinions:
-    """What each model says of some cells. Predictions are standardised, and (models, cells, responses)."""
+class Standardiser:
+    """An infinite scale switches a column off."""
 
-    network: np.ndarray
-    ridge: np.ndarray
-    #: (models, cells): see `Novelty`.
-    novelty: np.ndarray
+    mean: np.ndarray
+    scale: np.ndarray
+
+    @classmethod
+    def of(cls, values: np.ndarray) -> "Standardiser":
+        """To unit variance, ignoring NaN and any column that varies only by rounding."""
+        mean, spread = np.nanmean(values, 0, dtype=float), np.nanstd(values, 0, dtype=float)
+        return cls(mean, np.where(spread > 1e-9 * np.abs(mean), spread, np.inf))
+
+    def __call__(self, values: np.ndarray) -> np.ndarray:
+        standardised = values - self.mean
+        standardised /= self.scale
+        return standardised.astype(np.float32, copy=False)
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """What a network sees of a cell: the ridge's clearest genes, its prediction from the others, and the depth."""
+
+    #: The genes that are shown one by one, the clearest first.
+    genes: np.ndarray
+    shown: Standardiser
+    #: The ridge's coefficients on those genes, standardised.
+    shown_coef: np.ndarray
+    #: Those on all the other genes as they come, as (genes, models, responses), and their intercepts.
+    other_coef: np.ndarray
+    other_intercept: np.ndarray
+    #: Condenses the predictions from the other genes, where the responses are many.
+    summary_axes: np.ndarray
+    depth: Standardiser
+
+    def split(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The shown genes, and the ridge's prediction from the others."""
+        shown = self.shown(x.take(self.genes, axis=1))
+        from_others = np.tensordot(x, self.other_coef, 1) + self.other_intercept
+        return shown.transpose(1, 0, 2), from_others.transpose(1, 0, 2)
+
+    def joined(self, shown: np.ndarray, from_others: np.ndarray, depth: np.ndarray) -> np.ndarray:
+        """(models, cells, inputs), with the shown genes first."""
+        shared = np.broadcast_to(self.depth(depth), (len(shown), *depth.shape))
+        return np.concatenate([shown, from_others @ self.summary_axes, shared], axis=2)
+
+
+@dataclass(frozen=True)
+class Novelty:
+    """How far a cell lies from the training cells."""
+
+    #: Cluster centres of each fold's cells, as (folds, centres, inputs).
+    centres: np.ndarray
+    #: The median squared distance of a training cell to its nearest centre.
+    typical: float
+
+    def __call__(self, points: np.ndarray) -> np.ndarray:
+        """Squared distances over the typical one, as (models, cells). A model knows no centre of its own fold."""
+        squares = (-2 * self.centres) @ points.T
+        squares += np.square(self.centres).sum(2, keepdims=True)
+        by_fold = np.maximum(squares.min(1) + np.einsum("ij,ij->i", points, points), 0)
+        without_own = [np.delete(by_fold, fold, axis=0).min(0) for fold in range(len(by_fold))]
+        return np.array([*without_own, by_fold.min(0)]) / self.typical
 
 
 @dataclass(frozen=True)
 class Models:
-    genes: Standardiser
-    #: Standardises the latents and the summaries of depth.
-    context: Standardiser
     inputs: Inputs
     layers: Layers
-    #: The training range of the networks' inputs. Beyond it only the ridge extrapolates.
-    low: np.ndarray
-    high: np.ndarray
     novelty: Novelty
 
-    def __call__(self, x: np.ndarray, context: np.ndarray) -> Opinions:
-        x = self.genes(x)
-        shown, from_others = self.inputs.shown(x), self.inputs.from_others(x)
-        inputs = self.inputs.for_networks(shown, from_others, self.context(context))
-        inside = np.clip(inputs, self.low, self.high)
-        beyond = (shown - inside[..., : shown.shape[2]]) @ self.inputs.shown_coef
-        return Opinions(
-            forward(self.layers, inside) + from_others * self.layers["gain"] + beyond,
-            shown @ self.inputs.shown_coef + from_others,
-            self.novelty(inputs[-1]),
-        )
+    def __call__(self, x: np.ndarray, depth: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The networks' and the ridges' predictions, as (models, cells, responses), and the cells' novelty."""
+        shown, from_others = self.inputs.split(x)
+        inputs = self.inputs.joined(shown, from_others, depth)
+        network = forward(self.layers, inputs) + from_others * self.layers["gain"]
+        return network, shown @ self.inputs.shown_coef + from_others, self.novelty(inputs[-1])
 
 
 @dataclass(frozen=True)
@@ -64,26 +109,22 @@ class Blend:
     def _mix(self, network: np.ndarray, ridge: np.ndarray, novelty: np.ndarray, variance: np.ndarray) -> np.ndarray:
         # A steep power costs the cells that are merely unusual nothing, and leaves the far ones to the ridge alone.
         doubt = np.minimum(novelty[:, None] / self.half_trust_novelty, 1e3) ** 8
-        doubt += (variance / self.half_trust_variance) ** 2
+        doubt = doubt + (variance / self.half_trust_variance) ** 2
         return (self.network_share + self.ridge_share) * ridge + self.network_share * (network - ridge) / (1 + doubt)
 
-    @staticmethod
-    def _say(novelty: np.ndarray) -> np.ndarray:
-        """Each model's weight in each cell: equal, unless its fold held the only training cells that lie near."""
-        farther = (1 + novelty) / (1 + novelty[-1])
-        say = np.exp((1 - farther) / 2)
-        return say / say.sum(0)
-
-    def __call__(self, opinions: Opinions, fold: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        network, ridge = opinions.network - self.network_level, opinions.ridge - self.ridge_level
-        say = self._say(opinions.novelty)[..., None]
-        mean = (say * network).sum(0)
-        variance = (say * (network - mean) ** 2).sum(0)
-        together = self._mix(mean, (say * ridge).sum(0), opinions.novelty[-1], variance)
+    def __call__(
+        self, network: np.ndarray, ridge: np.ndarray, novelty: np.ndarray, fold: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        network, ridge = network - self.network_level, ridge - self.ridge_level
+        # The models have equal say, but one that left out the only training cells nearby would spoil the rest.
+        say = np.exp((1 - (1 + novelty) / (1 + novelty[-1])) / 2)
+        average = partial(np.einsum, "mc,mcr->cr", say / say.sum(0))
+        mean = average(network)
+        together = self._mix(mean, average(ridge), novelty[-1], average((network - mean) ** 2))
         if (fold < 0).all():
             return together, together
         own = (fold, np.arange(len(fold)))
-        alone = self._mix(network[own], ridge[own], opinions.novelty[own], np.zeros(1))
+        alone = self._mix(network[own], ridge[own], novelty[own], np.zeros(1, np.float32))
         return together, np.where(fold[:, None] < 0, together, alone)
 
 
@@ -93,16 +134,11 @@ class Predictor:
     blend: Blend
     #: Each response's standard deviation.
     unit: np.ndarray
-    #: How many of the latents are among the context.
-    n_latent: int
 
-    def __call__(
-        self, x: np.ndarray, latents: np.ndarray, depth: np.ndarray, fold: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray]:
+    def __call__(self, x: np.ndarray, depth: np.ndarray, fold: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Each cell's scores, which predict its responses less the controls'; and those of its fold's model alone."""
-        context = np.column_stack([latents[:, : self.n_latent], depth])
         scores = np.empty((2, len(x), len(self.unit)), np.float32)
         for rows in (slice(start, start + _CELLS_AT_ONCE) for start in range(0, len(x), _CELLS_AT_ONCE)):
-            scores[:, rows] = self.blend(self.models(x[rows], context[rows]), fold[rows])
+            scores[:, rows] = self.blend(*self.models(x[rows], depth[rows]), fold[rows])
         scores *= self.unit
         return scores[0], scores[1]

@@ -12,17 +12,13 @@ from sc_cirrl._utils._descent import Descent, adamw, default_steps, flatten, unf
 from sc_cirrl._utils._network import Layers, new_layers
 from sc_cirrl._utils._settings import Training
 
-_LEARNING_RATE = 0.02
-#: The decay grows with the root of the number of responses: their wider networks overfit sooner.
-_WEIGHT_DECAY, _MAX_WEIGHT_DECAY = 0.1, 0.7
+_LEARNING_RATE, _WEIGHT_DECAY = 0.02, 0.1
 #: The group-lasso penalty on each input, times the square root of the number of cells.
 INPUT_PENALTY = 0.2
 #: The chance that a shown gene is swapped for another cell's. A perturbation hits a few genes directly.
 MAX_SWAP_RATE, _SWAPS_PER_CELL = 0.15, 3
 _SWAP_PATTERNS = 2048
 _FEW_INPUTS = 40
-#: With this many responses a step is slow, and teaches the shared layers so much that fewer do.
-_MANY_RESPONSES, _STEPS_FOR_MANY = 100, 1100
 
 
 @dataclass(frozen=True)
@@ -32,25 +28,29 @@ class Examples:
     inputs: np.ndarray
     #: The ridge's prediction from the genes that are not among the inputs. A network scales it and adds to it.
     from_others: np.ndarray
-    #: The responses, NaN where unmeasured, then any side targets. Until cells are drawn, the models share it.
+    #: The responses, NaN where unmeasured. Until cells are drawn, the models share it.
     y: np.ndarray
 
 
 def backpropagate(layers: Layers, batch: Examples, penalty: float, gradients: Layers) -> np.ndarray:
-    """Fill in `gradients`, and return each model's MSE in the responses. The loss sums the MSEs of all outputs."""
+    """Fill in `gradients`, and return each model's MSE. The loss sums the MSEs of all responses."""
     n_layers, (_, n_cells, n_responses) = sum(name.startswith("weight") for name in layers), batch.from_others.shape
     activations = [batch.inputs]
     for i in range(n_layers):
         hidden = activations[-1] @ layers[f"weight{i}"]
         hidden += layers[f"bias{i}"]
         activations.append(np.maximum(hidden, 0, out=hidden) if i < n_layers - 1 else hidden)
-    error = activations.pop() + batch.inputs @ layers["skip"] - batch.y
-    error[..., :n_responses] += batch.from_others * layers["gain"]
-    error[np.isnan(batch.y)] = 0
+    slope = activations.pop()
+    slope += batch.inputs @ layers["skip"]
+    slope += batch.from_others * layers["gain"]
+    slope -= batch.y
+    slope[np.isnan(batch.y)] = 0
+    mse = np.einsum("mij,mij->m", slope, slope) / (n_cells * n_responses)
 
-    slope, ones = error * (2 / n_cells), np.ones((1, n_cells), error.dtype)
+    slope *= 2 / n_cells
+    ones = np.ones((1, n_cells), slope.dtype)
     np.matmul(batch.inputs.mT, slope, out=gradients["skip"])
-    np.matmul(ones, batch.from_others * slope[..., :n_responses], out=gradients["gain"])
+    np.matmul(ones, batch.from_others * slope, out=gradients["gain"])
     for i in reversed(range(n_layers)):
         np.matmul(activations[i].mT, slope, out=gradients[f"weight{i}"])
         np.matmul(ones, slope, out=gradients[f"bias{i}"])
@@ -62,7 +62,7 @@ def backpropagate(layers: Layers, batch: Examples, penalty: float, gradients: La
     pull = (penalty / np.sqrt(squares + 1e-8))[..., None]
     for name in ("weight0", "skip"):
         gradients[name] += pull * layers[name]
-    return np.square(error[..., :n_responses]).sum((1, 2)) / (n_cells * n_responses)
+    return mse
 
 
 def _batches(
@@ -84,19 +84,16 @@ def _batches(
             yield Examples(x, from_others.take(rows, axis=0), examples.y.take(cells, axis=0))
 
 
-def _default_width(n_inputs: int, n_responses: int) -> int:
-    """A wide layer on many noisy genes overfits, unless many responses share it."""
-    return 64 if n_inputs < _FEW_INPUTS else int(min(32 * n_responses**0.3, 96))
-
-
 def _start(examples: Examples, shown_coef: np.ndarray, training: Training, rng: np.random.Generator) -> Layers:
     """Networks that begin as the ridge."""
     n_models, n_genes, n_responses = shown_coef.shape
-    width = training.width or _default_width(examples.inputs.shape[2], n_responses)
+    n_inputs = examples.inputs.shape[2]
+    # A wide layer on many noisy genes overfits, unless many responses share it.
+    width = training.width or (64 if n_inputs < _FEW_INPUTS else int(32 * n_responses**0.2))
     hidden = [width] + [max(1, width // 2)] * ((training.depth or 2) - 1)
-    layers = new_layers(n_models, [examples.inputs.shape[2], *hidden, examples.y.shape[1]], rng)
+    layers = new_layers(n_models, [n_inputs, *hidden, n_responses], rng)
     layers["weight0"] *= 0.5
-    layers["skip"][:, :n_genes, :n_responses] = shown_coef
+    layers["skip"][:, :n_genes] = shown_coef
     return layers | {"gain": np.ones((n_models, 1, n_responses))}
 
 
@@ -109,7 +106,7 @@ def train_networks(
     *,
     swaps_genes: bool,
 ) -> Descent:
-    """Train one network for each row of cell `weights`. The side targets only shape the training."""
+    """Train one network for each row of cell `weights`."""
     _, n_cells, n_responses = examples.from_others.shape
     start = _start(examples, shown_coef, training, rng)
     flat, flat_gradient = flatten(start), flatten(start)
@@ -118,7 +115,8 @@ def train_networks(
         examples, weights.astype(float), shown_coef.shape[1] if swaps_genes else 0, training.batch_size, rng
     )
     penalty = INPUT_PENALTY * (n_responses / n_cells) ** 0.5
-    n_steps = default_steps(n_cells) if n_responses < _MANY_RESPONSES else min(default_steps(n_cells), _STEPS_FOR_MANY)
+    # Each response teaches the layers that they share, so many need fewer steps; and their wider layers, more decay.
+    n_steps = max(int(default_steps(n_cells) * n_responses**-0.15), default_steps(0))
 
     def gradient_and_losses() -> tuple[np.ndarray, dict[str, np.ndarray]]:
         return flat_gradient, {"response": backpropagate(layers, next(batches), penalty, gradients)}
@@ -129,9 +127,7 @@ def train_networks(
             gradient_and_losses,
             n_steps=training.n_steps or n_steps,
             learning_rate=training.learning_rate or _LEARNING_RATE,
-            weight_decay=min(_WEIGHT_DECAY * n_responses**0.5, _MAX_WEIGHT_DECAY),
+            weight_decay=_WEIGHT_DECAY * n_responses**0.4,
             training=training,
         )
-    last = sum(name.startswith("weight") for name in layers) - 1
-    outputs = {name: layers[name][..., :n_responses].copy() for name in ("skip", f"weight{last}", f"bias{last}")}
-    return Descent(layers | outputs, steps, losses)
+    return Descent(layers, steps, losses)

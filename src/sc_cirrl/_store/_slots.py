@@ -13,7 +13,7 @@ from anndata import AnnData
 from sc_cirrl._data import Screen, as_list, column, in_memory, modalities
 from sc_cirrl._latents import ENCODERS
 from sc_cirrl._store._model import Model, Reading, Result
-from sc_cirrl._store._old import OLD_ENCODERS, migrated_model, migrated_result
+from sc_cirrl._store._old import OLD_ENCODERS, migrated_model, migrated_result, stored_predictor
 from sc_cirrl._store._plain import categorical, checked, from_plain, list_contents, to_plain
 from sc_cirrl._utils._messages import listing
 
@@ -115,7 +115,8 @@ def _from_entry(entry: dict[str, Any], key: str) -> Model:
     with _naming_damage(key):
         if entry["format_version"] < FORMAT_VERSION:
             return migrated_model(entry)
-        model = from_plain(Model, checked(entry, entry["contents"]))
+        parts = checked(entry, entry["contents"])
+        model = replace(from_plain(Model, parts | {"predictor": None}), predictor=stored_predictor(parts["predictor"]))
         stored = model.representation
         encoder = from_plain((ENCODERS | OLD_ENCODERS)[stored.recipe], stored.encoder, "representation/encoder/")
         return replace(model, representation=replace(stored, encoder=encoder))

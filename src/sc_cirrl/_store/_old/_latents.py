@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from sc_cirrl._latents import ENCODERS, Decoder, Gaussians, Representation
-from sc_cirrl._predictor._novelty import Novelty
+from sc_cirrl._predictor import Novelty
 from sc_cirrl._store._plain import from_plain
 from sc_cirrl._utils._network import Layers, forward, select
 

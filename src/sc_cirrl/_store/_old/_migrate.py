@@ -139,7 +139,7 @@ def migrated_model(entry: dict[str, Any]) -> Model:
         environments=environments,
         folds=old.folds if heads else Folds(np.zeros((1, n_envs), bool), np.full(n_envs, -1), np.arange(n_envs) - 1),
         representation=representation,
-        predictor=migrated_predictor(entry),
+        predictor=migrated_predictor(entry, representation),
         predictor_history=entry.get("predictor_history"),
         heads=heads,
         calibration=_calibration(entry, old, heads) if heads else None,
