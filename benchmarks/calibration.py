@@ -1,10 +1,10 @@
-"""Controls that pose as perturbations, on every real screen: how often is one of them a hit?
+"""How often controls that pose as perturbations are hits, on every real screen.
 
     python benchmarks/calibration.py [screen ...]
 
-Up to half of a screen's controls are dealt at random into groups of 1 to 300 cells. In half of the fits their counts are
-also thinned to half the depth. Responses are drawn at random. `measured` and `predicted` are `tl.effects` with and without
-the responses, `unexplained` is `tl.rank_perturbations`, and `map` is `get.perturbations`.
+Up to half of a screen's controls are dealt at random into groups of 1 to 300 cells. In half of the fits their counts
+are also thinned to half the depth. Responses are drawn at random. `measured` and `predicted` are `tl.effects` with and
+without the responses, `unexplained` is `tl.rank_perturbations`, and `map` is `get.perturbations`.
 """
 
 import sys
@@ -28,6 +28,8 @@ WITHOUT_COUNTS = {"RPE1", "Sachs", "Norman", "McFaline"}
 
 @dataclass(frozen=True)
 class Case:
+    """One fit: the sizes of its posing groups, and the share of their counts that they keep."""
+
     screen: str
     sizes: tuple[int, ...]
     depth: float

@@ -42,9 +42,7 @@ def comparison(original):
 @pytest.fixture
 def mudata():
     warnings.filterwarnings("ignore", module="mudata")
-    import mudata
-
-    return mudata
+    return pytest.importorskip("mudata")
 
 
 @pytest.fixture(autouse=True)

@@ -8,8 +8,7 @@ import pandas as pd
 from scipy import sparse
 
 from sc_cirrl._comparison import DepthCurve
-from sc_cirrl._data import Chunk, Labels, Preprocessor, Stream
-from sc_cirrl._data._labels import joined
+from sc_cirrl._data import Chunk, Labels, Preprocessor, Stream, joined
 from sc_cirrl._latents import Representation
 from sc_cirrl._predictor import Predictor
 from sc_cirrl._store import Encoded, Genes, Reading
@@ -154,6 +153,7 @@ class Pass:
         batch = np.zeros(len(self.fold), int) if self.batch is None else self.batch.codes.astype(int) + 1
         is_control = self.may_refer & (self.labels.codes == 0)
         has_controls = np.bincount(batch, is_control) >= max(stages.preprocessor.min_cells, 1)
+        has_controls &= not self.labels.are_too_rare(stages.preprocessor.min_cells)  # then they are a chance few
         candidates = np.where(np.where(has_controls[batch], is_control, self.may_refer), batch, -1)
         batches = [rows for rows in members(candidates, batch.max() + 1) if len(rows)]
         runs = [run for rows in batches for run in np.array_split(rows, max(1, _N_RUNS // len(batches)))]

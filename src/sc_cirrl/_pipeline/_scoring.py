@@ -8,8 +8,7 @@ import numpy as np
 import pandas as pd
 
 from sc_cirrl._baselines import ORACLE, Method, Predict, Task
-from sc_cirrl._data import Chunk, Prepared, Problem
-from sc_cirrl._data._labels import joined
+from sc_cirrl._data import Chunk, Prepared, Problem, joined
 from sc_cirrl._pipeline._effects import blind_effects
 from sc_cirrl._pipeline._fitting import fit_prepared, prepare_for, training_cells
 from sc_cirrl._pipeline._options import Options

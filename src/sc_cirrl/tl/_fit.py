@@ -31,7 +31,7 @@ def fit(
     gene_symbols: str | None = None,
     transform: Literal["auto", "none", "log1p", "log_normalize"] = "auto",
     depth_key: str | None = None,
-    batch_key: str | None = None,
+    batch_key: str | Sequence[str] | None = None,
     target_key: str | None = None,
     sep: str | None = None,
     ignore: Label | Iterable[Label] | None = None,
@@ -94,9 +94,11 @@ def fit(
     transform
         `"auto"` depth-normalises and logs counts, and takes other values as they are unless they give a response away.
     depth_key
-        The column of `obs` with each cell's depth. By default, depth is the sum of the possible predictors.
+        The column of `obs` with each cell's depth. By default, depth is the sum of the possible predictors,
+        less a few very abundant ones.
     batch_key
-        The column of `obs` with batches, donors or cell lines. Each is centred on its own controls.
+        The column of `obs` with batches, donors or cell lines; or several, each of whose combinations is a batch.
+        Each is centred on its own controls.
     target_key
         Where `env_key` names guides, the column with their targets. A target's guides are never split up.
     sep
@@ -104,7 +106,8 @@ def fit(
     ignore
         Labels that are not perturbations, such as `"multiple"`. Their cells are only predicted.
     min_cells
-        Smaller perturbations are only predicted. Each batch needs this many controls.
+        Smaller perturbations are only predicted. Where that would be most cells, as with many guides in each, all
+        cells are trained on.
     max_cells
         The networks train on at most this many cells, drawn from every perturbation. The head uses all.
     env_weights
@@ -169,8 +172,8 @@ def fit(
     selection = Selection(
         env_key=env_key, response=as_list(response), control=spell_all(control), ignore=spell_all(ignore), sep=sep,
         target_key=target_key, layer=layer, obsm=obsm, mask_var=mask_var, mask_obs=mask_obs, exclude=spell_all(exclude),
-        gene_symbols=gene_symbols, transform=transform, depth_key=depth_key, batch_key=batch_key, min_cells=min_cells,
-        max_cells=max_cells,
+        gene_symbols=gene_symbols, transform=transform, depth_key=depth_key, batch_key=as_list(batch_key) or None,
+        min_cells=min_cells, max_cells=max_cells,
     )  # fmt: skip
     training = Training(alpha, width, depth, batch_norm, skip, learning_rate, schedule, batch_size, n_steps, device)
     options = Options(selection, training, holdout, modality, objective, n_latent, gamma, env_weights, rng)
