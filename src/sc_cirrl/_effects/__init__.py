@@ -1,21 +1,22 @@
 """Stage 4: from a perturbation's cells as a group to its effect on a response."""
 
-from sc_cirrl._effects._adaptation import own_corrections
-from sc_cirrl._effects._correction import Corrected, LeftOut, correct
-from sc_cirrl._effects._design import Design
-from sc_cirrl._effects._estimate import Effects, Estimate
-from sc_cirrl._effects._gene_model import GeneModel, Shifts
-from sc_cirrl._effects._groups import Grouping
+from sc_cirrl._effects._errors import USUAL_CHANCES, Estimate, Forecast
+from sc_cirrl._effects._measured import Misses, Posterior, best_estimate, unexplained
+from sc_cirrl._effects._readouts import Readouts, choose_axes
+from sc_cirrl._effects._stage import EffectsModel, Process, Shifts, Trained
 
 __all__ = [
-    "Corrected",
-    "Design",
-    "Effects",
+    "USUAL_CHANCES",
+    "EffectsModel",
     "Estimate",
-    "GeneModel",
-    "Grouping",
-    "LeftOut",
+    "Forecast",
+    "Misses",
+    "Posterior",
+    "Process",
+    "Readouts",
     "Shifts",
-    "correct",
-    "own_corrections",
+    "Trained",
+    "best_estimate",
+    "choose_axes",
+    "unexplained",
 ]

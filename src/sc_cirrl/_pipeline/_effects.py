@@ -1,22 +1,75 @@
-"""From a result to each perturbation's effect on each response."""
+"""From a screen's cells to what the effects' stage learns from, and to each perturbation's effect on each response."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 import pandas as pd
+from scipy import sparse
 
-from sc_cirrl._comparison import adjusted, compare
+from sc_cirrl._comparison import MIN_TESTED_CELLS, Contrast, Design, adjusted, compare, pvalue_of_differing
 from sc_cirrl._data import Preprocessor
-from sc_cirrl._effects._stage import EffectsModel
+from sc_cirrl._effects import (
+    USUAL_CHANCES,
+    EffectsModel,
+    Estimate,
+    Forecast,
+    Process,
+    Readouts,
+    Shifts,
+    Trained,
+    best_estimate,
+    choose_axes,
+)
 from sc_cirrl._head import Head
 from sc_cirrl._latents import Representation
 from sc_cirrl._pipeline._comparing import Compared
-from sc_cirrl._store import Genes, Result
+from sc_cirrl._store import Genes, Model, Result
 from sc_cirrl._utils._cells import Cells, Folds
+
+_CELLS_FOR_SLOPES = 50_000
 
 
 def summary_axes(cells: Cells, representation: Representation, genes: Genes) -> np.ndarray:
     """(genes, read-outs), in float32."""
     decoder = representation.decoder
-    return decoder.precision_times(decoder.loadings.T).T.astype(np.float32)
+    return choose_axes(cells.x, cells.env, decoder.loadings, decoder.own_variance)
+
+
+def head_coef(heads: list[Head]) -> np.ndarray:
+    """(fits, latents + 1, responses)."""
+    for head in heads:
+        if not np.isfinite(head.coef_by_fit).all():
+            raise ValueError(
+                f"γ = {head.gamma:g} is unstable once perturbations are left out. Lower it with `set_gamma`."
+            )
+    return np.stack([head.coef_by_fit for head in heads], axis=2)
+
+
+def _shift(design: Design, values: np.ndarray) -> np.ndarray:
+    return design.solve(design.summed.T @ values)[: design.n_perturbations]
+
+
+def _fold_of(design: Design, fold: np.ndarray) -> np.ndarray:
+    """The fold that all of a perturbation's cells share, or −1."""
+    mean, square = (np.stack([fold, fold**2.0]) @ design.carries) / np.maximum(design.n_cells, 1)
+    return np.where((design.n_cells > 0) & (square == mean**2), mean, -1).astype(int)
+
+
+def _within(design: Design, values: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """These cells' values, less their perturbations' and batches' means."""
+    return values[rows] - design.terms[rows] @ design.solve(design.summed.T @ values)
+
+
+def _by_targets(training: Compared) -> tuple[Design, sparse.csr_array]:
+    """The comparison with the guides of each target merged, and each row's targets."""
+    targets = training.targets.sorted_indices()
+    row = pd.factorize(np.array([part.tobytes() for part in np.split(targets.indices, targets.indptr[1:-1])], object))[
+        0
+    ]
+    merged = sparse.csr_array((np.ones(len(row)), (np.arange(len(row)), row)))
+    design = replace(training.design, carries=training.design.carries @ merged)
+    return design, targets[np.unique(row, return_index=True)[1]]
 
 
 def learn_effects(
@@ -28,47 +81,183 @@ def learn_effects(
     folds: Folds,
 ) -> EffectsModel:
     """`training` compares the training cells alone."""
-    return EffectsModel(axes)
+    decoder, cells, (design, targets) = representation.decoder, training.cells, _by_targets(training)
+    readouts, blind = Readouts.of(axes, decoder.loadings, decoder.own_variance), training.blind(heads)
+    residual, summary = compare(design, training.observed - blind), _shift(design, training.summary)
+    left_out_score = _shift(design, training.score)
+    trained = Trained(
+        target_names=training.labels.target_names,
+        target_pairs=np.column_stack(targets.nonzero()),
+        fold=_fold_of(design, cells.fold),
+        readouts=readouts.denoised(summary, readouts.sampling(design.noise)).astype(np.float32),
+        latents=_shift(design, training.latents).astype(np.float32),
+        left_out_score=left_out_score.astype(np.float32),
+        score=(left_out_score + _shift(design, cells.score - cells.left_out_score)).astype(np.float32),
+        effect=(_shift(design, blind) + residual.shift).astype(np.float32),
+        noise=np.zeros(0),
+        is_own=(targets @ preprocessor.targets_response(training.labels.target_names)).toarray().astype(bool),
+    )
+    is_measured = residual.n_cells > 0
+    squares = np.where(is_measured, residual.own_variance, 0) * residual.n_cells**2
+    cell_variance = (squares.sum(axis=0) + residual.n_controls * residual.cell_variance) / (
+        residual.n_cells.sum(axis=0) + residual.n_controls
+    )
+    cell_variance = np.maximum(cell_variance, 1e-8 * np.array([head.spread()[1] for head in heads]))
+    trained = replace(
+        trained,
+        noise=np.divide(1, residual.n_cells, where=is_measured, out=np.full(is_measured.shape, np.inf, np.float32)),
+    )
+
+    rows = np.flatnonzero(design.is_used)
+    rows = rows[:: 1 + len(rows) // _CELLS_FOR_SLOPES]
+    is_known = ~np.isnan(training.observed)
+    z, y = (_within(design, part, rows) for part in (training.summary, np.where(is_known, training.observed, blind)))
+    reference = design.is_control if design.is_control.any() else design.is_used
+    model = EffectsModel(
+        readouts=readouts,
+        slopes=readouts.slopes(z, y),
+        origin=training.summary[reference].mean(axis=0, dtype=float),
+        n_controls=int(reference.sum()),
+        cell_variance=cell_variance,
+        trained=trained,
+        calibration=np.ones(len(heads)),
+        chances=USUAL_CHANCES,
+    )
+    return model.calibrated(head_coef(heads))
+
+
+def shared_targets(trained: Trained, targets: sparse.csr_array, target_names: np.ndarray) -> sparse.csr_array:
+    """(perturbations, training perturbations): the cosine of their sets of targets."""
+    row, target = trained.target_pairs.T
+    column = pd.Index(target_names).get_indexer(trained.target_names)[target]
+    weights, is_shared = np.bincount(row)[row] ** -0.5, column >= 0
+    shape = len(target_names), len(trained.fold)
+    old = sparse.csr_array((weights[is_shared], (column[is_shared], row[is_shared])), shape)
+    return sparse.csr_array(sparse.diags_array(np.maximum(targets.sum(axis=1), 1) ** -0.5) @ targets @ old)
+
+
+def process_of(model: Model) -> Process:
+    assert model.effects is not None
+    return Process(model.effects, head_coef(model.heads))
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """All that one context's cells say about its perturbations. Arrays are (perturbations, responses)."""
+
+    result: Result
+    compared: Compared
+    design: Design
+    process: Process
+    #: Each cell's prediction by the models that never saw its perturbation.
+    cell_predictions: np.ndarray
+
+    @classmethod
+    def of_contexts(cls, result: Result, compared: Compared) -> dict[str | None, "Evidence"]:
+        if result.reading.is_adapted:
+            raise ValueError("Adapting absorbs the residuals that this needs. Use `predict` instead of `adapt`.")
+        process, blind = process_of(result.model), compared.blind(result.model.heads)
+        return {name: cls(result, compared, design, process, blind) for name, design in compared.designs.items()}
+
+    @cached_property
+    def blind(self) -> Contrast:
+        return compare(self.design, self.cell_predictions)
+
+    @cached_property
+    def observed(self) -> Contrast:
+        return compare(self.design, self.compared.observed)
+
+    @cached_property
+    def residual(self) -> Contrast:
+        if not self.observed.n_cells.any():
+            return self.observed
+        return compare(self.design, self.compared.observed - self.cell_predictions)
+
+    @cached_property
+    def shifts(self) -> Shifts:
+        result, compared, design, effects = self.result, self.compared, self.design, self.process.model
+        names, summary = compared.labels.target_names, _shift(design, compared.summary)
+        shared, informed = shared_targets(effects.trained, compared.targets, names), self.blind.shift
+        if result.reading.is_new and shared.nnz:
+            coef, score = self.process.coef[-1], compared.score + result.score - result.left_out_score
+            informed = _shift(design, compared.latents) @ coef[:-1] + _shift(design, score) * coef[-1]
+        rows = np.flatnonzero(design.is_used)
+        rows = rows[:: 1 + len(rows) // _CELLS_FOR_SLOPES]
+        return Shifts(
+            readouts=effects.readouts.denoised(summary, effects.readouts.sampling(design.noise)),
+            blind=self.blind.shift,
+            informed=informed,
+            is_own=compared.hits_own(result.model.preprocessor.targets_response(names)),
+            fold=_fold_of(design, result.fold),
+            shared_targets=shared,
+            unlikeness=np.minimum(result.added_variance[rows].mean(axis=0) / effects.cell_variance, 1),
+        )
+
+    @property
+    def is_unlike_training(self) -> np.ndarray:
+        return self.process.model.unexplored(self.shifts.readouts) > 1
+
+    @cached_property
+    def predicted(self) -> Forecast:
+        return self.process.blind(self.shifts)
+
+    @cached_property
+    def estimate(self) -> Estimate:
+        """In the fit's own cells, what training measured is what these cells measure, so it counts only once."""
+        is_informed = self.result.reading.is_new and self.shifts.shared_targets.nnz
+        forecast = self.process.informed(self.shifts) if is_informed else self.predicted
+        return best_estimate(forecast, self.blind, self.observed, self.residual)
+
+    def columns(self, level: float) -> dict[str, np.ndarray]:
+        estimate, observed, predicted = self.estimate, self.observed, self.predicted.value
+        is_measured, (low, high) = observed.n_cells > 0, estimate.interval(level)
+        chance = np.where(is_measured, observed.tail(estimate.z), self.blind.tail(estimate.z))
+        chance[self.blind.n_cells < MIN_TESTED_CELLS] = np.nan
+        has_reference = (observed.n_controls > 0) | (self.blind.n_controls == 0)
+        return {
+            "n_cells": self.blind.n_cells,
+            "n_measured": observed.n_cells,
+            "effect": estimate.value,
+            "effect_low": low,
+            "effect_high": high,
+            "pvalue": np.nan_to_num(np.maximum(chance, estimate.wrong_sign), nan=1),
+            "padj": np.nan_to_num(np.maximum(adjusted(chance), estimate.wrong_sign), nan=1),
+            "predicted": predicted,
+            "observed": np.where(is_measured & has_reference, observed.shift, np.nan),
+            "explained": np.where(is_measured, predicted, np.nan),
+            "unexplained": np.where(is_measured, estimate.value - predicted, np.nan),
+            "targets_response": self.shifts.is_own,
+            "unlike_training": self.is_unlike_training[:, None],
+        }
 
 
 def effects_table(result: Result, compared: Compared, responses: list[int], level: float) -> pd.DataFrame:
-    """The measured difference where there is one, and else that of the averaged predictions."""
-    from scipy.special import ndtri
+    """See `tl.effects`."""
+    contexts = Evidence.of_contexts(result, compared)
+    parts = [evidence.columns(level) for evidence in contexts.values()]
+    shape = len(parts), *parts[0]["effect"].shape
+    columns = {name: np.broadcast_to([part[name] for part in parts], shape) for name in parts[0]}
+    names = {"response": np.array(result.model.responses, object)}
+    if None not in contexts:
+        names["group"] = np.array(list(contexts), object)[:, None, None]
+        variances = np.array([evidence.estimate.variance for evidence in contexts.values()])
+        variances[columns["n_cells"] < MIN_TESTED_CELLS] = np.inf
+        columns["padj_differs"] = adjusted(pvalue_of_differing(columns["effect"], variances))
+    names["perturbation"] = compared.perturbations.to_numpy()[:, None]
+    clarity = np.abs(columns["effect"]) / np.maximum(columns["effect_high"] - columns["effect_low"], 1e-300)
+    order = np.lexsort((-clarity, columns["pvalue"]), axis=1)[..., responses]
 
-    model, tables = result.model, []
-    is_own = compared.hits_own(model.preprocessor.targets_response(compared.labels.target_names))
-    for group, design in compared.designs.items():
-        observed, blind = compare(design, compared.observed), compare(design, compared.blind(model.heads))
-        for r in responses:
-            is_measured = (observed.n_cells[:, r] > 0) & (observed.n_controls[r] > 0)
-            effect, variance, pvalue = (
-                np.where(is_measured, getattr(observed, name)[:, r], getattr(blind, name)[:, r])
-                for name in ("shift", "variance", "pvalue")
-            )
-            margin = ndtri((1 + level) / 2) * np.sqrt(variance)
-            columns = {
-                "response": model.responses[r],
-                **({} if group is None else {"group": group}),
-                "perturbation": compared.perturbations,
-                "n_cells": blind.n_cells[:, r],
-                "n_measured": observed.n_cells[:, r],
-                "effect": effect,
-                "effect_low": effect - margin,
-                "effect_high": effect + margin,
-                "pvalue": pvalue,
-                "padj": adjusted(pvalue),
-                "predicted": blind.shift[:, r],
-                "observed": np.where(is_measured, observed.shift[:, r], np.nan),
-                "explained": np.where(is_measured, blind.shift[:, r], np.nan),
-                "unexplained": np.where(is_measured, effect - blind.shift[:, r], np.nan),
-                "targets_response": is_own[:, r],
-            }
-            tables.append(pd.DataFrame(columns).sort_values("pvalue"))
-    return pd.concat(tables, ignore_index=True)
+    def listed(values: np.ndarray) -> np.ndarray:
+        return np.take_along_axis(np.broadcast_to(values, shape)[..., responses], order, 1).transpose(2, 0, 1).ravel()
+
+    table = pd.DataFrame({name: listed(values) for name, values in (names | columns).items()})
+    return table[table["n_cells"] > 0].reset_index(drop=True)
 
 
 def blind_effects(result: Result) -> pd.DataFrame:
     """Perturbations × responses: the effects from no measured cell."""
     compared = Compared.of(result, result.model.preprocessor.min_cells, by="label")
-    table = effects_table(result, compared, result.model.positions(None), 0.9)
-    return table.pivot(index="perturbation", columns="response", values="predicted")
+    (evidence,) = Evidence.of_contexts(result, compared).values()
+    return pd.DataFrame(
+        evidence.predicted.value, compared.perturbations, pd.Index(result.model.responses, name="response")
+    )

@@ -81,8 +81,6 @@ def effects(
     check_level(level)
     result = read_result(adata, key)
     responses = result.model.positions(response)
-    if result.reading.is_adapted:
-        raise ValueError("Adapting absorbs the residuals that this needs. Use `predict` instead of `adapt`.")
     compared = Compared.read(adata, key, result, by=by, groupby=groupby, replicate_key=replicate_key)
     with one_blas_thread():
         return effects_table(result, compared, responses, level)

@@ -1,14 +1,18 @@
 from collections.abc import Sequence
 
+import numpy as np
 import pandas as pd
 from anndata import AnnData
-from scipy.special import ndtri
 
-from sc_cirrl._comparison import adjusted, compare
+from sc_cirrl._comparison import MIN_TESTED_CELLS, adjusted
+from sc_cirrl._effects import unexplained
 from sc_cirrl._head import check_level
 from sc_cirrl._pipeline._comparing import Compared
+from sc_cirrl._pipeline._describing import splits
+from sc_cirrl._pipeline._effects import Evidence
 from sc_cirrl._store import read_result
-from sc_cirrl.get._tables import by_response, describe
+from sc_cirrl._utils._cluster import one_blas_thread
+from sc_cirrl.get._tables import by_response
 
 
 def rank_perturbations(
@@ -37,8 +41,9 @@ def rank_perturbations(
     Returns
     -------
     A row per perturbation, the clearest first: `effect` (observed − predicted), its interval `effect_low` to
-    `effect_high`, `pvalue`, `padj` (Benjamini-Hochberg), `n_cells` (those measured), `split` and `targets_response`.
-    Perturbations under `min_cells` are not tested. With several responses, `response` is the outer index level.
+    `effect_high`, `pvalue`, `padj` (Benjamini-Hochberg), `n_cells` (those measured), `split`, `targets_response` and
+    `unlike_training`. Perturbations under `min_cells` are not tested. With several responses, `response` is the outer
+    index level.
 
     Examples
     --------
@@ -50,19 +55,31 @@ def rank_perturbations(
     """
     check_level(level)
     result = read_result(adata, key)
-    compared = Compared.read(adata, key, result)
-    found = compare(compared.design, compared.observed - compared.blind(result.model.heads))
+    model, compared = result.model, Compared.read(adata, key, result)
+    min_cells = max(model.preprocessor.min_cells, MIN_TESTED_CELLS)
+    with one_blas_thread():
+        (evidence,) = Evidence.of_contexts(result, compared).values()
+        residual, estimate = evidence.residual, unexplained(evidence.predicted, evidence.blind, evidence.residual)
+    has_reference = (residual.n_controls >= min_cells) | (evidence.blind.n_controls < min_cells) & (
+        compared.by == "target"
+    )
+    is_tested, (low, high) = (residual.n_cells >= min_cells) & has_reference, estimate.interval(level)
+    pvalue = np.where(is_tested, np.maximum(2 * estimate.wrong_sign, residual.tail(estimate.z)), np.nan)
+    columns = {"effect": estimate.value, "effect_low": low, "effect_high": high, "pvalue": pvalue}
+    columns |= {"padj": adjusted(pvalue), "n_cells": residual.n_cells}
 
-    def table(r: int) -> pd.DataFrame:
-        effect, margin, pvalue = (
-            found.shift[:, r],
-            ndtri((1 + level) / 2) * found.variance[:, r] ** 0.5,
-            found.pvalue[:, r],
+    def ranking(r: int) -> pd.DataFrame:
+        if not is_tested[:, r].any():
+            raise ValueError(
+                f"Ranking needs {min_cells} controls ({result.control!r}) and a perturbation as large, with values of "
+                f"{model.responses[r]!r}. For a response that was not measured, use `tl.effects`."
+            )
+        table = pd.DataFrame({name: values[:, r] for name, values in columns.items()}, compared.perturbations)
+        table = table.assign(
+            split=splits(result, table.index, r),
+            targets_response=evidence.shifts.is_own[:, r],
+            unlike_training=evidence.is_unlike_training,
         )
-        columns = {"effect": effect, "effect_low": effect - margin, "effect_high": effect + margin, "pvalue": pvalue}
-        rows = pd.DataFrame(
-            columns | {"padj": adjusted(pvalue), "n_cells": found.n_cells[:, r]}, compared.perturbations
-        )
-        return rows.join(describe(result, rows.index, r)).sort_values("pvalue")
+        return table.iloc[np.lexsort((-np.abs(estimate.z[:, r]), pvalue[:, r]))[: is_tested[:, r].sum()]]
 
-    return by_response(result.model, response, table)
+    return by_response(model, response, ranking)

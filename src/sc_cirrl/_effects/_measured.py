@@ -1,0 +1,114 @@
+"""The one posterior given measured cells, for every table and for adapted predictions.
+
+A measured perturbation's mean residual from its forecast is a level, plus a slope times the forecast, plus the
+forecast's error, plus sampling noise. All perturbations share the first two. Arrays are (perturbations, responses).
+"""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from sc_cirrl._comparison import Contrast
+from sc_cirrl._effects._errors import Errors, Estimate, Forecast, fitted_scale
+
+#: The prior standard deviation of the share by which all forecasts are too small, in a new screen.
+_SLOPE_SD = 0.2
+_N_ROUNDS = 3
+
+
+@dataclass(frozen=True)
+class Misses:
+    """The measured cells' mean residuals from the forecast, less those of their reference."""
+
+    value: np.ndarray
+    #: The sampling variance of each, which is infinite without a measured cell; and, for each response, the level's.
+    noise: np.ndarray
+    level_variance: np.ndarray
+
+    @classmethod
+    def of(cls, forecast: Forecast, blind: Contrast, residual: Contrast) -> "Misses":
+        """The controls' sampling error is common to all perturbations, so it is the level."""
+        is_measured = residual.n_cells > 0
+        of_reference = residual.variance - np.where(is_measured, residual.own_variance, 0)
+        level_variance = np.where(is_measured.any(axis=0), np.maximum(of_reference.min(axis=0), 0), 0)
+        return cls(blind.shift + residual.shift - forecast.value, residual.variance - level_variance, level_variance)
+
+
+def _shared(misses: Misses, forecast: np.ndarray, errors: Errors) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The level, the slope's part of each miss, and the variance of their sum, by a robust regression."""
+    is_measured = np.isfinite(misses.noise)
+    noisy = errors.plus(np.where(is_measured, misses.noise, 1))
+    terms = np.stack([np.broadcast_to(np.sqrt(misses.level_variance), forecast.shape), _SLOPE_SD * forecast], axis=2)
+    terms = terms.swapaxes(0, 1)
+    weights = is_measured / noisy.mean(noisy.variances)
+    for _ in range(_N_ROUNDS):
+        weighted = terms.mT * weights.T[:, None]
+        covariance = np.linalg.inv(weighted @ terms + np.eye(2))
+        level, stretch = (terms * (covariance @ weighted @ misses.value.T[..., None]).mT).T
+        variance = np.einsum("rpi,rpi->pr", terms @ covariance, terms)
+        left = misses.value - level - stretch
+        weights = is_measured * noisy.plus(variance).given(left).mean(1 / noisy.variances)
+    return level[0], stretch, variance
+
+
+@dataclass(frozen=True)
+class Posterior:
+    """What the measured cells say of a forecast's errors."""
+
+    #: The forecast, with its expected errors scaled to those that the measured perturbations show.
+    forecast: Forecast
+    #: What to add to it, and the distribution of the error that is left.
+    correction: np.ndarray
+    errors: Errors
+    #: The share of each miss that is believed, beyond the level that all share.
+    trust: np.ndarray
+    level: np.ndarray
+
+    @classmethod
+    def of(cls, forecast: Forecast, misses: Misses, measured_share: np.ndarray | float = 0.0) -> "Posterior":
+        """The `measured_share` of a perturbation's cells count as they are, and the others get their posterior mean."""
+        is_measured, unit = np.isfinite(misses.noise), forecast.cell_variance
+        level, stretch, shared_variance = _shared(misses, forecast.value, forecast.errors(is_far=is_measured))
+        left = np.where(is_measured, misses.value - level - stretch, 0)
+        noise = np.where(is_measured, misses.noise + shared_variance, np.inf)
+        apart = (noise + forecast.knockdown_variance + forecast.far_variance) / unit
+        scale = fitted_scale(left / np.sqrt(unit), forecast.expected / unit, apart, forecast.chances)
+        forecast = replace(forecast, expected=forecast.expected * np.where(is_measured, scale, 1))
+
+        prior, noise = forecast.errors(is_far=is_measured), np.where(is_measured, noise, 1)
+        noisy = prior.plus(noise)
+        noisy = replace(noisy, chances=np.where(is_measured, noisy.given(left).chances, prior.chances))
+        trust = is_measured * (1 - (1 - measured_share) * noise / noisy.variances)
+        mean_trust = noisy.mean(trust)
+        variances = trust**2 * noise + (1 - trust) ** 2 * prior.variances + ((trust - mean_trust) * left) ** 2
+        correction = is_measured * stretch + mean_trust * left
+        return cls(forecast, correction, replace(noisy, variances=variances), mean_trust, level)
+
+
+def best_estimate(forecast: Forecast, blind: Contrast, observed: Contrast, residual: Contrast) -> Estimate:
+    """The forecast where no cell is measured, and the plain difference where all are."""
+    sampling, is_measured = np.where(blind.n_cells > 0, blind.variance, 1), observed.n_cells > 0
+    if not is_measured.any():
+        errors = forecast.errors().plus(sampling)
+        return Estimate(forecast.value, errors, sampling + forecast.null_variance, forecast.far_variance)
+    misses, share = Misses.of(forecast, blind, residual), observed.n_cells / np.maximum(blind.n_cells, 1)
+    posterior = Posterior.of(forecast, misses, share)
+    # In this share both a perturbation and its reference are measured, so the level needs no estimate.
+    in_both = np.minimum(share, (observed.n_controls + 1e-9) / (blind.n_controls + 1e-9))
+    of_both = in_both**2 * np.where(is_measured, observed.variance, 0)
+    left = posterior.errors.plus(sampling)
+    null_variance = sampling + forecast.null_variance + posterior.trust**2 * np.where(is_measured, misses.noise, 0)
+    return Estimate(
+        value=forecast.value + posterior.correction + in_both * posterior.level,
+        errors=replace(left, variances=(1 - in_both) * left.variances + of_both),
+        null_variance=(1 - in_both) * null_variance + of_both,
+        far_variance=forecast.far_variance * (1 - posterior.trust) ** 2,
+    )
+
+
+def unexplained(forecast: Forecast, blind: Contrast, residual: Contrast) -> Estimate:
+    """Each measured miss, with the error that it would have if the cells' state explained everything."""
+    misses = Misses.of(forecast, blind, residual)
+    forecast = replace(Posterior.of(forecast, misses).forecast, knockdown_variance=np.zeros(1))
+    sampling = np.where(residual.n_cells > 0, residual.variance, 1)
+    return Estimate(misses.value, forecast.errors().ordinary().plus(sampling), sampling, np.zeros(1))
