@@ -169,11 +169,12 @@ def fit(
     >>> sc_cirrl.get.errors(adata).loc["gene1", "split"]
     'holdout'
     """
+    batch_key = batch_key if isinstance(batch_key, str) else as_list(batch_key)
     selection = Selection(
         env_key=env_key, response=as_list(response), control=spell_all(control), ignore=spell_all(ignore), sep=sep,
         target_key=target_key, layer=layer, obsm=obsm, mask_var=mask_var, mask_obs=mask_obs, exclude=spell_all(exclude),
-        gene_symbols=gene_symbols, transform=transform, depth_key=depth_key, batch_key=batch_key if isinstance(batch_key, str) else as_list(batch_key),
-        min_cells=min_cells, max_cells=max_cells,
+        gene_symbols=gene_symbols, transform=transform, depth_key=depth_key, batch_key=batch_key, min_cells=min_cells,
+        max_cells=max_cells,
     )  # fmt: skip
     training = Training(alpha, width, depth, batch_norm, skip, learning_rate, schedule, batch_size, n_steps, device)
     options = Options(selection, training, holdout, modality, objective, n_latent, gamma, env_weights, rng)
