@@ -10,14 +10,22 @@ permissions:
 
 jobs:
   test:
+    name: ${{ matrix.versions }} versions
     runs-on: ubuntu-latest
     timeout-minutes: 30
     strategy:
       fail-fast: false
       matrix:
         include:
-          - { python: "3.11", constraints: "-c constraints.txt", torch: "pytorch-cpu=2.13" }
-          - { python: "3.13", constraints: "", torch: pytorch-cpu } # the newest anndata, scanpy and pandas
+          - versions: pinned
+            conda: python=3.11 pytorch-cpu=2.13
+            pip: -c constraints.txt -e ".[dev]"
+          - versions: oldest
+            conda: python=3.11 pytorch-cpu=2.4 numpy=2.0
+            pip: -c oldest.txt -e ".[test,mudata]"
+          - versions: newest # without mudata, which holds anndata back
+            conda: python=3.13 pytorch-cpu
+            pip: -e ".[test]"
     defaults:
       run:
         shell: bash -el {0}
@@ -28,8 +36,11 @@ jobs:
       - uses: mamba-org/setup-micromamba@v2
         with:
           environment-name: test
-          create-args: python=${{ matrix.python }} ${{ matrix.torch }} pip
-      - run: pip install ${{ matrix.constraints }} -e ".[dev]"
-      - if: matrix.python == '3.11'
+          create-args: ${{ matrix.conda }} pip
+      - name: Pin each dependency to its declared minimum
+        if: matrix.versions == 'oldest'
+        run: sed -nE '/^dependencies/,/^]/s/^ *"(.+)>=([0-9.]+)",.*/\1==\2/p' pyproject.toml | grep -Ev '^(torch|numpy)=' | tee oldest.txt
+      - run: pip install ${{ matrix.pip }}
+      - if: matrix.versions == 'pinned'
         run: ruff check . && ruff format --check . && mypy && sphinx-build -q -W docs docs/_build/html
       - run: pytest -q -n auto
