@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from ivmodels.models.anchor_regression import AnchorRegression
 from sklearn.linear_model import Ridge
 
-from sc_cirrl._baselines._linear import anchor_path, ridge_path
+from sc_cirrl._baselines._methods import anchor_path, ridge_path
 
 seeds = st.integers(0, 10_000)
 

@@ -1,6 +1,5 @@
 """The methods that ours is compared with."""
 
-from sc_cirrl._baselines._methods import MEANS, ORACLE, Method, choose_methods
-from sc_cirrl._baselines._task import Predict, Task
+from sc_cirrl._baselines._methods import MEANS, ORACLE, Method, Predict, Task, choose_methods
 
 __all__ = ["MEANS", "ORACLE", "Method", "Predict", "Task", "choose_methods"]

@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from sc_cirrl._baselines._task import Fitted, Task, left_out_mse
+from sc_cirrl._baselines._methods import Fitted, Task, left_out_mse
 from sc_cirrl._utils._cells import Cells
 from sc_cirrl._utils._descent import default_steps
 from sc_cirrl._utils._linear import column_scale

@@ -17,7 +17,6 @@ _LEARNING_RATE, _WEIGHT_DECAY = 0.02, 0.1
 INPUT_PENALTY = 0.2
 #: The chance that a shown gene is swapped for another cell's. A perturbation hits a few genes directly.
 MAX_SWAP_RATE, _SWAPS_PER_CELL = 0.15, 3
-_SWAP_PATTERNS = 2048
 _FEW_INPUTS = 40
 
 
@@ -69,18 +68,18 @@ def _batches(
     examples: Examples, weights: np.ndarray, n_genes: int, size: int, rng: np.random.Generator
 ) -> Iterator[Examples]:
     """Cells drawn by each model's weights, with some of their first `n_genes` inputs swapped."""
-    n_models, n_cells, n_inputs = examples.inputs.shape
-    swap_rate = (np.arange(n_inputs) < n_genes) * min(MAX_SWAP_RATE, _SWAPS_PER_CELL / max(n_genes, 1))
-    swaps = (rng.random((n_models, _SWAP_PATTERNS + size, n_inputs), np.float32) < swap_rate).astype(np.float32)
+    n_models, n_cells, _ = examples.inputs.shape
+    n_swaps = round(size * min(MAX_SWAP_RATE * n_genes, _SWAPS_PER_CELL))
     inputs, from_others = (part.reshape(n_models * n_cells, -1) for part in (examples.inputs, examples.from_others))
     n_draws = size * max(64, n_cells // size)
     while True:
         counts = rng.multinomial(n_draws, weights / weights.sum(1, keepdims=True))
         draws = rng.permuted([np.repeat(np.arange(n_cells), own) for own in counts], axis=1)
         for cells in np.split(draws, n_draws // size, axis=1):
-            rows, start = cells + n_cells * np.arange(n_models)[:, None], rng.integers(_SWAP_PATTERNS)
+            rows = cells + n_cells * np.arange(n_models)[:, None]
             x = inputs.take(rows, axis=0)
-            x[:, 1:] += swaps[:, start + 1 : start + size] * (x[:, :-1] - x[:, 1:])
+            cell, gene = np.divmod(rng.choice(size * n_genes, n_swaps, replace=False), n_genes)
+            x[:, cell, gene] = x[:, cell - 1, gene]
             yield Examples(x, from_others.take(rows, axis=0), examples.y.take(cells, axis=0))
 
 
