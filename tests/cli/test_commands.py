@@ -10,9 +10,9 @@ import pandas as pd
 import pytest
 from helpers import SHARED, needs_shared, predicted, relabel
 
-from sc_cirrl import cli, get, sim, tl
+from sc_cirrl import cli, get, pl, sim, tl
 from sc_cirrl._pipeline import _fitting
-from sc_cirrl.cli import _session, _writing
+from sc_cirrl.cli import _commands, _report, _results
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*[Zz]arr.*")
 FIT = ["--env-key", "target", "--response", "fitness"]
@@ -40,8 +40,8 @@ def screen(counts, tmp_path):
 @pytest.fixture
 def trainings(monkeypatch):
     """A list that grows each time a representation is learnt."""
-    calls, learn = [], _fitting.learn_latents
-    monkeypatch.setattr(_fitting, "learn_latents", lambda *a, **k: calls.append(1) or learn(*a, **k))
+    calls, learn = [], _fitting.learn_representation
+    monkeypatch.setattr(_fitting, "learn_representation", lambda *a, **k: calls.append(1) or learn(*a, **k))
     return calls
 
 
@@ -54,7 +54,7 @@ def test_fit_then_predict_a_screen_without_the_response(screen, counts, tmp_path
     assert "&lt;b&gt;" in report(out)
     assert "<b>" not in report(out)
     assert "Against baselines" in headings(out)
-    assert report(out).count("src=") == report(out).count('src="data:image/png') == 9
+    assert report(out).count("src=") == report(out).count('src="data:image/png') == 6
     model = ad.read_h5ad(out / "model.h5ad")
     np.testing.assert_allclose(pd.read_csv(out / "predictions.csv")["pred"], predicted(counts, model), atol=1e-5)
 
@@ -72,7 +72,8 @@ def test_a_fit_without_a_response_embeds_cells_without_labels(screen, counts, tm
     counts.write_h5ad(screen)
     fit = tmp_path / "fit"
     assert run("fit", screen, "--env-key", "target", "--mask-obs", "kept", "--out", fit) == 0
-    assert headings(fit) == ["Which perturbations are alike", "Details"]
+    assert headings(fit)[:2] == ["Which genes each perturbation changes", "Through which programs"]
+    assert report(fit).count("<img") == 3
     assert len(pd.read_csv(fit / "perturbations.csv")) == 13
     ad.AnnData(counts.X, var=counts.var).write_h5ad(bare := tmp_path / "bare.h5ad")
     assert run("predict", bare, "--model", fit / "model.h5ad", "--out", tmp_path / "new") == 0
@@ -81,14 +82,66 @@ def test_a_fit_without_a_response_embeds_cells_without_labels(screen, counts, tm
     np.testing.assert_allclose(latents, counts.obsm["X_cirrl"], atol=1e-3)
 
 
+def test_a_fit_without_a_response_writes_what_the_functions_give(counts, tmp_path):
+    counts.obs["culture"] = np.where(np.arange(counts.n_obs) % 2, "ifn", "plain")
+    counts.obs["well"] = (np.arange(counts.n_obs) % 3).astype(str)
+    counts.write_h5ad(path := tmp_path / "a.h5ad")
+    labels = ["--env-key", "guide", "--target-key", "target", "--batch-key", "batch", "culture"]
+    design, out = ["--by", "target", "--groupby", "culture", "--replicate-key", "well"], tmp_path / "out"
+    assert run("fit", path, *labels, *design, "--out", out) == 0
+    tl.fit(counts, env_key="guide", target_key="target", batch_key=["batch", "culture"])
+    changes = tl.fold_changes(counts, by="target", groupby="culture", replicate_key="well")
+    tl.escapes(counts, by="target", groupby="culture")
+    np.testing.assert_allclose(ad.read_h5ad(out / "fold_changes.h5ad").X, changes.X, atol=1e-3)
+    table, hits = pd.read_csv(out / "fold_changes.csv"), pd.read_csv(out / "hits.csv")
+    assert len(table) == 12 * 2 * 60
+    assert len(hits) == (table["padj"] < 0.05).sum() > 0
+    np.testing.assert_allclose(pd.read_csv(out / "programs.csv", index_col=0), get.programs(counts), atol=1e-3)
+    np.testing.assert_allclose(pd.read_csv(out / "escapes.csv")["escape"], counts.obs["cirrl_escape"], atol=1e-3)
+    assert "could not" not in report(out)
+
+
+def test_effects_are_given_in_each_context(screen, tmp_path):
+    assert run("fit", screen, *FIT, "--groupby", "batch", "--n-folds", 0, "--out", tmp_path) == 0
+    assert pd.read_csv(tmp_path / "effects.csv").groupby("group").size().tolist() == [12, 12]
+
+
+@pytest.mark.parametrize(("module", "name"), [(pl, "perturbations"), (_report, "_parts_of"), (get, "gene_effects")])
+def test_a_plot_report_or_table_that_fails_costs_nothing_else(screen, tmp_path, monkeypatch, module, name, caplog):
+    def fail(*_, **__):
+        raise MemoryError("no room")
+
+    monkeypatch.setattr(module, name, fail)
+    assert run("fit", screen, *FIT, "--n-folds", 0, "--out", tmp_path) == 0
+    assert {"model.h5ad", "effects.csv", "cells.h5ad"} < {path.name for path in tmp_path.iterdir()}
+    assert "no room" in caplog.text
+
+
+def test_the_results_are_in_place_before_any_plot_is_drawn(screen, tmp_path, monkeypatch):
+    """So a process that is killed for a plot's memory leaves them behind."""
+    monkeypatch.setattr(pl, "effects", lambda *_, **__: signal.raise_signal(signal.SIGTERM))
+    assert run("fit", screen, *FIT, "--n-folds", 0, "--out", tmp_path) == 130
+    assert (tmp_path / "model.h5ad").exists()
+    assert headings(tmp_path)[0] == "Which perturbations change fitness"
+
+
+def test_a_comparison_is_not_left_beside_another_responses_effects(screen, tmp_path):
+    for name in ("effects.csv", "model.h5ad", "summary.csv"):
+        (tmp_path / name).write_text("of fitness")
+    options = ["--env-key", "target", "--response", "score", "--n-folds", 2, "--out", tmp_path, "--overwrite"]
+    assert run("cross-validate", screen, *options) == 0
+    assert {path.name for path in tmp_path.glob("before-*/*")} == {"effects.csv", "model.h5ad"}
+    assert not (tmp_path / "effects.csv").exists()
+
+
 def test_a_panel_has_a_short_report(tmp_path, monkeypatch):
-    monkeypatch.setattr(_writing, "_MAX_CSV_ROWS", 10_000)
+    monkeypatch.setattr(_results, "_MAX_CSV_ROWS", 10_000)
     adata = sim.screen(n_cells=1000, n_genes=40, n_perturbations=8, n_proteins=40)
     adata.write_h5ad(path := tmp_path / "a.h5ad")
     out = tmp_path / "out"
     assert run("fit", path, "--env-key", "target", "--response", "protein", "--out", out) == 0
     assert len(pd.read_csv(out / "effects.csv")) == 8 * 40
-    assert report(out).count("<img") == 4
+    assert report(out).count("<img") == 2
     assert report(out).count("<tr") <= 62
     assert not (out / "predictions.csv").exists()
     cells = ad.read_h5ad(out / "cells.h5ad")
@@ -155,6 +208,7 @@ def test_the_demo_does_not_replace_a_real_fit(tmp_path):
         (["screen.h5ad", "--response", "fitness"], 1, "--env-key"),
         (["screen.h5ad", *FIT, "--guides", "gdo"], 1, "not from both"),
         (["screen.h5ad", *FIT, "--n-folds", "1"], 1, "--n-folds"),
+        (["screen.h5ad", *FIT, "--groupby", "bach"], 1, "Did you mean 'batch'"),
         (["screen.h5ad", *FIT, "--bogus"], 2, "--bogus"),
     ],
 )
@@ -171,7 +225,7 @@ def test_faults_give_one_line_and_write_nothing(screen, tmp_path, monkeypatch, a
 def test_a_run_stopped_while_writing_keeps_the_earlier_results(screen, tmp_path, monkeypatch):
     (tmp_path / "report.html").write_text("earlier")
     before = sorted(tmp_path.rglob("*"))
-    monkeypatch.setattr(_session, "report_parts", lambda *_: signal.raise_signal(signal.SIGTERM))
+    monkeypatch.setattr(_commands, "write_findings", lambda *_: signal.raise_signal(signal.SIGTERM))
     assert run("fit", screen, *FIT, "--n-folds", 0, "--out", tmp_path, "--overwrite") == 130
     assert sorted(tmp_path.rglob("*")) == before
     assert report(tmp_path) == "earlier"
@@ -179,7 +233,17 @@ def test_a_run_stopped_while_writing_keeps_the_earlier_results(screen, tmp_path,
 
 def test_the_installed_command_has_help():
     command = [sys.executable, "-c", "import sys, sc_cirrl.cli; sys.exit(sc_cirrl.cli.main())", "fit", "--help"]
-    assert "--env-key" in subprocess.run(command, check=True, capture_output=True, text=True).stdout
+    printed = subprocess.run(command, check=True, capture_output=True, text=True).stdout
+    assert "--replicate-key" in printed
+    assert "donors" in printed
+
+
+def test_a_default_fit_imports_nothing_slow(screen, tmp_path):
+    program = (
+        "import sys, sc_cirrl.cli; sc_cirrl.cli.main(); print({'torch', 'sklearn', 'scipy.stats'} & {*sys.modules})"
+    )
+    command = [sys.executable, "-c", program, "fit", screen, *FIT, "--n-folds", "0", "--out", tmp_path]
+    assert subprocess.run(command, check=True, capture_output=True, text=True).stdout == "set()\n"
 
 
 @pytest.mark.parametrize("part", ["X/data", "X/indices", "X/indptr"])

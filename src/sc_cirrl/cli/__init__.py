@@ -1,5 +1,5 @@
 """The `sc-cirrl` command."""
 
-from sc_cirrl.cli._main import main
+from sc_cirrl.cli._commands import main
 
 __all__ = ["main"]
