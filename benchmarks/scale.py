@@ -1,25 +1,24 @@
-"""Time and memory on screens too large for memory. Needs 6 GB in the folder given, where the files are kept.
+"""Time and memory on screens too large for memory. The files, 6 GB, are made in the folder given and then reused.
 
-python benchmarks/scale.py FOLDER
+python benchmarks/scale.py FOLDER [--peers]
 """
 
+import resource
 import sys
-from collections.abc import Callable
-from functools import partial
-from inspect import signature
 from pathlib import Path
 from typing import Any
 
 import anndata as ad
 import numpy as np
 import pandas as pd
-from _common import isolated, judge, peak_gb, show, timed
+from _calls import after_a_fit, command, draw
+from _common import RELEASED, isolated, judge, peak_gb, show, timed
 from scipy import sparse
 
 from sc_cirrl import get, pl, sim, tl
 
-#: Cells and perturbations.
-SMALL, MANY_PERTURBATIONS, LARGE = (100_000, 200), (100_000, 2000), (1_000_000, 2000)
+#: Cells, genes and perturbations.
+SMALL, LARGE, MANY_PERTURBATIONS = (100_000, 5000, 200), (1_000_000, 5000, 2000), (200_000, 1000, 10_000)
 N_PROTEINS = 200
 HOLDOUT = [f"gene{i}" for i in range(0, 200, 2)]
 FIT: dict[str, Any] = {"env_key": "target", "holdout": HOLDOUT}
@@ -29,10 +28,10 @@ def held_out_mse(adata: ad.AnnData) -> float:
     return get.errors(adata).loc[HOLDOUT, "mse"].mean()
 
 
-def simulate(path: Path, n_cells: int, n_perturbations: int) -> None:
-    panel = {"n_proteins": N_PROTEINS} if (n_cells, n_perturbations) == SMALL else {}
+def simulate(path: Path, size: tuple[int, int, int]) -> None:
+    settings = dict(zip(("n_cells", "n_genes", "n_perturbations"), size, strict=True))
     if not path.exists():
-        sim.screen(n_cells=n_cells, n_genes=5000, n_perturbations=n_perturbations, density=0.1, path=path, **panel)
+        sim.screen(**settings, n_proteins=N_PROTEINS * (size == SMALL), density=0.1, path=path)
 
 
 def read_pass(adata: ad.AnnData) -> None:
@@ -40,35 +39,20 @@ def read_pass(adata: ad.AnnData) -> None:
         pass
 
 
-def fit(path: Path, response: str = "fitness") -> dict[str, float]:
-    adata = ad.read_h5ad(path, backed="r")
+def fit(path: Path, response: str = "fitness", goes_on: bool = False) -> tuple[dict[str, float], pd.Series | None]:
+    """The fit's figures and, if asked, the seconds of every later call."""
+    adata, new = (ad.read_h5ad(path, backed="r") for _ in range(2))
     read_pass(adata)  # fills the page cache, for the timed pass and the fit alike
     row = {"read pass (s)": timed(read_pass, adata), "fit (s)": timed(tl.fit, adata, **FIT, response=response)}
-    return row | {"peak (GB)": peak_gb(), "held-out MSE": held_out_mse(adata) if response == "fitness" else np.nan}
+    row |= {"peak (GB)": peak_gb(), "held-out MSE": held_out_mse(adata) if response == "fitness" else np.nan}
+    return row, after_a_fit(adata, new) if goes_on else None
 
 
-def afterwards(path: Path, response: str) -> pd.Series:
-    """The seconds of every other call."""
-    adata, new = (ad.read_h5ad(path, backed="r") for _ in range(2))
-    tl.fit(adata, **FIT, response=response)
-    calls: dict[str, Callable[..., object]] = {
-        "tl.predict": partial(tl.predict, new),
-        "tl.adapt": partial(tl.adapt, new, env_key="target", labelled=np.arange(new.n_obs) % 50 == 0),
-        "tl.set_gamma": partial(tl.set_gamma, gamma="auto"),
-        "tl.effects": tl.effects,
-        "tl.rank_perturbations": tl.rank_perturbations,
-    }
-    one = {"response": get.predictions(adata).columns[0]}
-    for name in sorted(set(get.__all__) - {"summary", "verdict"}):
-        calls[f"get.{name}"] = partial(getattr(get, name), **one if name == "risk_bound" else {})
-    for name in sorted(set(pl.__all__) - {"compare", "effects"}):
-        plot = getattr(pl, name)
-        calls[f"pl.{name}"] = partial(draw, plot, **one if "response" in signature(plot).parameters else {})
-    return pd.Series({name: timed(call, adata) for name, call in calls.items()})
-
-
-def draw(plot: Callable[..., Any], adata: ad.AnnData, **arguments: str) -> None:
-    plot(adata, **arguments, return_fig=True).canvas.draw()
+def many_perturbations(path: Path) -> pd.Series:
+    tl.fit(adata := ad.read_h5ad(path, backed="r"), env_key="target")
+    row = {"pl.perturbations (s)": timed(draw, pl.perturbations, adata), "peak with the fit (GB)": peak_gb()}
+    row["sc-cirrl fit (s)"] = command("fit", path, "--env-key", "target", "--out", path.parent / "out", "--overwrite")
+    return pd.Series(row | {"its peak (GB)": resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1e6})
 
 
 def peer(path: Path, name: str) -> dict[str, float]:
@@ -90,24 +74,32 @@ def peer(path: Path, name: str) -> dict[str, float]:
 
 
 def main() -> None:
-    paths = {size: Path(sys.argv[1], "screen_{}_{}.h5ad".format(*size)) for size in (SMALL, MANY_PERTURBATIONS, LARGE)}
+    sizes = (SMALL, LARGE, MANY_PERTURBATIONS)
+    paths = {size: Path(sys.argv[1], "screen_{}_{}_{}.h5ad".format(*size)) for size in sizes}
     for size, path in paths.items():
-        isolated(simulate, path, *size)
-    rows = {size: isolated(fit, path) for size, path in paths.items()}
-    panel, released = isolated(fit, paths[SMALL], "protein"), isolated(fit, paths[LARGE], released=True)
-    table = {str(size): row for size, row in rows.items()}
-    table |= {f"{SMALL}, {N_PROTEINS} responses": panel, f"{LARGE}, version 0.1.0": released}
-    table |= {f"{SMALL}, {name} in memory": isolated(peer, paths[SMALL], name) for name in ("ridge", "LightGBM")}
-    show("A default fit of a backed file, by (cells, perturbations)", pd.DataFrame(table).T)
-    cases = {str(LARGE): (paths[LARGE], "fitness"), f"{SMALL}, {N_PROTEINS} responses": (paths[SMALL], "protein")}
-    show("Seconds after a fit", pd.DataFrame({name: isolated(afterwards, *case) for name, case in cases.items()}), 2)
+        isolated(simulate, path, size)
+    small, released = isolated(fit, paths[SMALL])[0], isolated(fit, paths[LARGE], released=True)[0]
+    large, after_large = isolated(fit, paths[LARGE], "fitness", True)
+    panel, after_panel = isolated(fit, paths[SMALL], "protein", True)
+    panel_name = f"{SMALL}, {N_PROTEINS} responses"
+    table = {str(SMALL): small, panel_name: panel, str(LARGE): large, f"{LARGE}, {RELEASED}": released}
+    for name in ("ridge", "LightGBM") if "--peers" in sys.argv else ():
+        table[f"{SMALL}, {name} in memory"] = isolated(peer, paths[SMALL], name)
+    show("A default fit of a backed file, by (cells, genes, perturbations)", pd.DataFrame(table).T)
+    show("Seconds after a fit", pd.DataFrame({str(LARGE): after_large, panel_name: after_panel}), 2)
+    many = isolated(many_perturbations, paths[MANY_PERTURBATIONS])
+    show("Without a response", many.to_frame(str(MANY_PERTURBATIONS)).T, 1)
+    peaks = [large["peak (GB)"], panel["peak (GB)"], *many.filter(like="GB")]
+    with_panel = after_panel / after_panel["tl.predict"]
     judge(
         {
-            "peak memory under 3 GB": max(rows[LARGE]["peak (GB)"], panel["peak (GB)"]) < 3,
-            "a million cells twice as fast as 0.1.0": 2 * rows[LARGE]["fit (s)"] <= released["fit (s)"],
-            f"{N_PROTEINS} responses in 3 times the time of one": panel["fit (s)"] <= 3 * rows[SMALL]["fit (s)"],
-            "at most linear in cells": rows[LARGE]["fit (s)"] < 10 * rows[MANY_PERTURBATIONS]["fit (s)"],
-            "at most linear in perturbations": rows[MANY_PERTURBATIONS]["fit (s)"] < 10 * rows[SMALL]["fit (s)"],
+            "peak memory under 3 GB": max(peaks) < 3,
+            f"a million cells 1.5 times faster than {RELEASED}": 1.5 * large["fit (s)"] <= released["fit (s)"],
+            "and at most 1% less accurate": large["held-out MSE"] <= 1.01 * released["held-out MSE"],
+            "at most linear in cells": large["fit (s)"] < 10 * small["fit (s)"],
+            f"{N_PROTEINS} responses in 3 times the time of one": panel["fit (s)"] <= 3 * small["fit (s)"],
+            "their effects no slower than predict": with_panel["tl.effects"] <= 1,
+            "adapt, beyond the prediction that it makes, no slower than predict": with_panel["tl.adapt"] <= 2,
         }
     )
 

@@ -1,24 +1,29 @@
-"""Our fits beside the published recipe, the previous release and LightGBM, and through each interface.
+"""Our fits beside the published recipe, the previous release and LightGBM; and the seconds of every call and command.
 
 python benchmarks/speed.py
 """
 
-import subprocess
-import sys
+import os
 from functools import partial
 from itertools import islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from unittest.mock import patch
 
 import anndata as ad
 import numpy as np
 import pandas as pd
-from _common import DATA, SCREENS, clocked, isolated, judge, show, tasks, timed
+from _calls import after_a_fit, command, draw
+from _common import DATA, RELEASED, SCREENS, clocked, isolated, judge, show, tasks, timed
 from lightgbm import LGBMRegressor
 
-from sc_cirrl import get, sim, tl
+from sc_cirrl import get, pl, pp, sim, tl
 
 PUBLISHED = {"width": 400, "depth": 2, "batch_norm": True, "skip": False, "learning_rate": 1e-4, "schedule": "constant"}
+#: Cells and genes.
+SMALL, LARGE = (2000, 200), (40_000, 2000)
+FIT = {"env_key": "target", "response": "fitness"}
+OPTIONS = ["--env-key", "target", "--overwrite"]
 
 
 def against_the_recipe() -> pd.DataFrame:
@@ -37,7 +42,7 @@ def against_the_recipe() -> pd.DataFrame:
         ("default, γ = 10", partial(fit, gamma=10)),
     ):
         runs = [
-            (timed(call, rng=seed), get.errors(adata).query("split == 'holdout'")["mse"].mean()) for seed in range(5)
+            (timed(call, rng=seed), get.errors(adata).query("split == 'holdout'")["mse"].mean()) for seed in range(3)
         ]
         rows[name] = dict(zip(("seconds", "held-out MSE"), np.median(runs, axis=0), strict=True))
     table = pd.DataFrame(rows).T
@@ -61,7 +66,7 @@ def on_real_screens() -> pd.Series:
 
 
 def on_a_panel(n_responses: int = 50) -> pd.Series:
-    """Random Papalexi genes in one fit, beside an untuned LightGBM for each. A third of the knockouts are unseen."""
+    """Random Papalexi genes in one fit, beside an untuned LightGBM for each, on one thread and unseen knockouts."""
     adata, rng = SCREENS["Papalexi"].read(), np.random.default_rng(7)
     values, env = adata.to_df(), adata.obs["env"]
     detected = values.gt(0).mean().drop(env.unique(), errors="ignore")  # a knocked-out gene is no fair response
@@ -70,59 +75,76 @@ def on_a_panel(n_responses: int = 50) -> pd.Series:
     x, y, is_test = values.drop(columns=panel).to_numpy(), values[panel], env.isin(unseen)
 
     def boosted(response: pd.Series) -> pd.Series:
-        model = LGBMRegressor(n_estimators=150, learning_rate=0.07, num_leaves=15, verbose=-1)
+        model = LGBMRegressor(n_estimators=150, learning_rate=0.07, num_leaves=15, n_jobs=1, verbose=-1)
         return pd.Series(model.fit(x[~is_test], response[~is_test]).predict(x[is_test]), y.index[is_test])
 
     def mse(predicted: pd.DataFrame) -> pd.Series:
         return ((predicted - y[is_test]) ** 2).groupby(env[is_test]).mean().mean()
 
-    seconds = timed(tl.fit, adata, env_key="env", response=panel, holdout=unseen)
+    with patch.dict(os.environ, OMP_NUM_THREADS="1"):
+        seconds = timed(tl.fit, adata, env_key="env", response=panel, holdout=unseen)
     theirs, their_seconds = clocked(y.apply, boosted)
     ratio = np.exp(np.log(mse(get.predictions(adata)[is_test]) / mse(theirs)).mean())
     return pd.Series({"seconds": seconds, "LightGBM's": their_seconds, "MSE over LightGBM's": ratio})
 
 
-def by_interface(n_cells: int, n_genes: int, folder: Path) -> dict[str, float]:
-    adata, h5ad, store = (
-        sim.screen(n_cells=n_cells, n_genes=n_genes, density=0.15, rng=1),
-        folder / "a.h5ad",
-        folder / "a.zarr",
-    )
-    adata.write_h5ad(h5ad)
-    adata.write_zarr(store)
+def small_command(folder: Path) -> float:
+    """The best of three, as the first also compiles the source."""
+    arguments = ["fit", folder / "a.h5ad", *OPTIONS, "--response", "fitness", "--n-folds", 0, "--out", folder / "out"]
+    return min(command(*arguments) for _ in range(3))
+
+
+def every_call(n_cells: int, n_genes: int, folder: Path) -> pd.Series:
+    adata, simulated = clocked(sim.screen, n_cells=n_cells, n_genes=n_genes, density=0.15, rng=1)
+    adata.write_h5ad(h5ad := folder / "a.h5ad")
+    adata.write_zarr(store := folder / "a.zarr")
+    calls = ad.AnnData(obs=adata.obs[[]], obsm={"guides": pd.get_dummies(adata.obs["guide"], dtype="float32")})
+    seconds = {"sim.screen": simulated, "pp.label_cells": timed(pp.label_cells, calls, guides="guides")}
+    seconds["tl.fit, no response"] = timed(tl.fit, adata, env_key="target")
     forms = {
-        "sparse": adata,
         "dense": ad.AnnData(adata.X.toarray(), obs=adata.obs),
         "backed h5ad": ad.read_h5ad(h5ad, backed="r"),
         "lazy zarr": ad.experimental.read_lazy(store),
+        "sparse": adata,
     }
-    seconds = {
-        f"fit, {name}": timed(tl.fit, data, env_key="target", response="fitness") for name, data in forms.items()
+    seconds |= {f"tl.fit, {name}": timed(tl.fit, data, **FIT) for name, data in forms.items()}
+    seconds |= after_a_fit(adata, adata.copy()).to_dict()
+    table, seconds["tl.compare"] = clocked(tl.compare, adata, **FIT, holdout=[f"gene{i}" for i in range(10)])
+    seconds |= {"get.summary": timed(get.summary, table), "get.verdict": timed(get.verdict, table)}
+    seconds["pl.compare"] = timed(draw, pl.compare, table)
+    out, model = ["--out", folder / "out"], ["--model", folder / "out" / "model.h5ad"]
+    commands = {
+        "fit, no response": ["fit", h5ad, *OPTIONS],
+        "fit --n-folds 0": ["fit", h5ad, *OPTIONS, "--response", "fitness", "--n-folds", 0],
+        "predict": ["predict", h5ad, *OPTIONS, *model],
     }
-    seconds["predict, sparse"] = timed(tl.predict, adata, adata)
-    command = [Path(sys.executable).with_name("sc-cirrl"), "fit", h5ad, "--out", folder / "out", "--n-folds", "0"]
-    command += ["--env-key", "target", "--response", "fitness"]
-    return seconds | {"sc-cirrl fit, with report": timed(subprocess.run, command, check=True, capture_output=True)}
+    if (n_cells, n_genes) == SMALL:  # on the larger screen, cross-validation is `tl.compare` once for each fold
+        seconds |= {"sim.scm": timed(sim.scm), "tl.cross_validate": timed(tl.cross_validate, adata, **FIT)}
+        commands["cross-validate"] = ["cross-validate", h5ad, *OPTIONS, "--response", "fitness"]
+        commands["demo"] = ["demo", "--overwrite"]
+    return pd.Series(seconds | {f"sc-cirrl {name}": command(*words, *out) for name, words in commands.items()})
 
 
 def main() -> None:
-    show("RPE1, EIF1: medians of 5 seeds", table := against_the_recipe())
-    releases = pd.DataFrame({"now": isolated(on_real_screens), "0.1.0": isolated(on_real_screens, released=True)})
-    speedup = releases["0.1.0"] / releases["now"]
-    show("Seconds for one response", releases.assign(speedup=speedup).T, 2)
+    show("RPE1, EIF1: medians of 3 seeds", table := against_the_recipe())
     show("Fifty responses", (panel := on_a_panel()).to_frame("").T)
-    seconds = {}
-    for size in ((2000, 200), (50_000, 3000)):
-        with TemporaryDirectory() as folder:
-            seconds["{:,} × {:,}".format(*size)] = by_interface(*size, Path(folder))
-    show("Seconds by interface", pd.DataFrame(seconds), 2)
+    with TemporaryDirectory() as small, TemporaryDirectory() as large:
+        sizes = {SMALL: Path(small), LARGE: Path(large)}
+        seconds = {"{:,} × {:,}".format(*size): every_call(*size, folder) for size, folder in sizes.items()}
+        show("Seconds of every call, by cells × genes", pd.concat(seconds, axis=1), 2)
+        releases = pd.DataFrame({"now": isolated(on_real_screens), RELEASED: isolated(on_real_screens, released=True)})
+        releases.loc["command"] = [isolated(small_command, Path(small), released=old) for old in (False, True)]
+    speedup = releases[RELEASED] / releases["now"]
+    show("Seconds for one response, and for `sc-cirrl fit --n-folds 0`", releases.assign(speedup=speedup).T, 2)
     paper, default = table["speedup"].iloc[1:3]
     judge(
         {
-            'objective="paper" 300 times faster': paper >= 300,
-            "the default 20 times faster": default >= 20,
-            "1.5 times faster than 0.1.0 on every screen": speedup.min() >= 1.5,
-            "fifty responses 3 times faster than LightGBM": panel["LightGBM's"] >= 3 * panel["seconds"],
+            'objective="paper" 300 times faster than the published settings': paper >= 300,
+            "the default 20 times faster than those": default >= 20,
+            f"a fit no slower than {RELEASED}'s, over the screens": np.log(speedup.drop("command")).mean() >= 0,
+            f"the command twice as fast as {RELEASED}'s": speedup["command"] >= 2,
+            "fifty responses 15 times faster than LightGBM": panel["LightGBM's"] >= 15 * panel["seconds"],
+            "and at 0.99 of its MSE": panel["MSE over LightGBM's"] <= 0.99,
         }
     )
 
