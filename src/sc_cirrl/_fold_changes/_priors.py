@@ -12,10 +12,10 @@ from scipy import sparse
 _LOG_SCALES = np.arange(-13, 5)
 SCALES = np.exp(_LOG_SCALES)
 
-#: A direct change is a mixture of normals with these multiples of its scale. One in a hundred comes from a tail as
-#: heavy as Cauchy's, so that a clear change is hardly shrunk, however quiet its perturbation and its gene.
+#: A direct change is a mixture of normals with these multiples of its scale. A small share comes from a tail as heavy
+#: as Cauchy's, so that a clear change is hardly shrunk, however quiet its perturbation and its gene.
 _WIDTHS = np.exp(np.arange(-2.5, 18, 2.5)).astype(np.float32)
-_WEIGHTS = np.where(_WIDTHS > 1, _WIDTHS**-2 + 0.01 * _WIDTHS**-0.5, _WIDTHS**0.3)
+_WEIGHTS = np.where(_WIDTHS > 1, _WIDTHS**-1 + 0.01 * _WIDTHS**-0.5, _WIDTHS**0.3)
 
 #: The likelihood is tabulated by log(1 + z²), and by the log of a scale over the noise, with this many bins to a unit.
 _Z_BINS, _RATIO_BINS = 8, 2

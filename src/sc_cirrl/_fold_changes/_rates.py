@@ -11,6 +11,7 @@ import numpy as np
 from scipy import sparse
 
 from sc_cirrl._comparison import Design
+from sc_cirrl._fold_changes._patterns import extend_programs
 from sc_cirrl._utils._cluster import in_blocks
 
 #: A mean over the controls' spread is skewed one way, and over its own spread twice as far the other way. With this
@@ -20,7 +21,8 @@ _OWN_SHARE = 1 / 3
 _SAMPLE_VALUES, _MIN_SAMPLE_CELLS = 2**25, 2000
 #: Beyond this many standard deviations, one cell could make a program of a few scarce genes.
 _MAX_RESIDUAL = 6
-_SPARE_PROGRAMS, _PROGRAM_STEPS = 8, 6
+#: Up to this many sparse cells are faster to add to the total one by one than to each other first.
+_FEW_CELLS = 8
 _PAIRS_AT_ONCE = 2**18
 
 
@@ -30,56 +32,54 @@ class Tally:
 
     #: (cells, sums): the design's terms and units.
     summed: sparse.csr_array
-    #: (cells, perturbations + 1), with every cell in the last column.
-    groups: sparse.csr_array
     is_sampled: np.ndarray
 
     @classmethod
     def of(cls, design: Design, n_genes: int) -> "Tally":
         n_sampled, is_sampled = max(_SAMPLE_VALUES // n_genes, _MIN_SAMPLE_CELLS), np.zeros_like(design.is_used)
         is_sampled[np.random.default_rng(0).permutation(np.flatnonzero(design.is_used))[:n_sampled]] = True
-        groups = design.terms[:, : design.n_perturbations + 1]
-        return cls(design.summed.astype(np.float32), groups.astype(np.float32), is_sampled)
+        return cls(design.summed.astype(bool), is_sampled)
 
-    def __call__(self, rows: np.ndarray, values: Any, depth: np.ndarray) -> tuple[Any, Any, Any]:
-        """A block's part of each field of `Sums`. Cells without depth add nothing."""
-        weights = np.divide(1, depth, out=np.zeros(len(depth)), where=depth > 0)
-        counts = _add_up(self.summed[rows], depth > 0, values)
-        return counts, _add_up(self.groups[rows], weights, values**2), values[self.is_sampled[rows]]
-
-
-def _add_up(by: sparse.csr_array, weights: np.ndarray, values: Any) -> Any:
-    return sparse.csr_array(by.T @ sparse.diags_array(weights.astype(np.float32))) @ values
+    def __call__(self, rows: np.ndarray, values: Any, depth: np.ndarray) -> tuple[list[tuple[np.ndarray, Any]], Any]:
+        """Rows to add to `Sums.totals`, each with its position there; and the sampled cells. No depth, no part."""
+        cells, sums = (index.astype(np.int32) for index in self.summed[rows].multiply(depth[:, None] > 0).nonzero())
+        both, per_depth = values.astype(np.complex64), (1 / np.where(depth > 0, depth, np.inf)).astype(np.float32)
+        if sparse.issparse(values):
+            both.data.imag = values.data**2 * per_depth.repeat(np.diff(values.indptr))
+        else:
+            both.imag = values**2 * per_depth[:, None]
+        is_few = (np.bincount(sums)[sums] <= _FEW_CELLS) & sparse.issparse(values)
+        positions, codes = np.unique(sums[~is_few], return_inverse=True)
+        members = np.ones(len(codes), np.complex64), (codes.astype(np.int32), cells[~is_few])
+        added = sparse.csr_array(members, (len(positions), len(rows))) @ both
+        return [(positions, added), (sums[is_few], both[cells[is_few]])], values[self.is_sampled[rows]]
 
 
 @dataclass(frozen=True)
 class Sums:
     tally: Tally
-    #: (sums, genes).
-    counts: np.ndarray
-    #: (perturbations + 1, genes): of squared counts over depth.
-    squares: np.ndarray
+    #: (sums, genes): of counts, and as the imaginary part of squared counts over depth. One addition serves both.
+    totals: np.ndarray
     #: The sampled cells' values, in blocks.
     sample: list[Any]
 
     @classmethod
     def empty(cls, tally: Tally, n_genes: int) -> "Sums":
-        counts, squares = (np.zeros((by.shape[1], n_genes), np.float32) for by in (tally.summed, tally.groups))
-        return cls(tally, counts, squares, [])
+        return cls(tally, np.zeros((tally.summed.shape[1], n_genes), np.complex64), [])
 
-    def add(self, counts: Any, squares: Any, sample: Any) -> None:
+    def add(self, parts: list[tuple[np.ndarray, Any]], sample: Any) -> None:
         self.sample.append(sample)
-        for total, part in ((self.counts, counts), (self.squares, squares)):
+        for positions, part in parts:
             if sparse.issparse(part):
-                starts = np.repeat(np.arange(len(total)) * total.shape[1], np.diff(part.indptr))
-                np.add.at(total.ravel(), starts + part.indices, part.data)
+                starts = (positions.astype(np.intp) * part.shape[1]).repeat(np.diff(part.indptr))
+                np.add.at(self.totals.ravel(), starts + part.indices, part.data)
             else:
-                total += part
+                self.totals[positions] += part
 
 
 @dataclass(frozen=True)
 class Observed:
-    """Relative changes and their noise. The first three are float32 (perturbations, genes)."""
+    """Relative changes and their noise, in float32. The first three are (perturbations, genes)."""
 
     change: np.ndarray
     #: The variance of `change` if the perturbation does nothing, and if it does as observed.
@@ -88,8 +88,11 @@ class Observed:
     #: (genes,): an unperturbed cell's counts for a unit of depth, and its standard deviation over that.
     rate: np.ndarray
     spread: np.ndarray
-    #: (genes,): whether any cell has a count.
+    #: (genes,): whether any cell has a count, and what half a count is worth in values that are not counts.
     is_detected: np.ndarray
+    half_count: np.ndarray
+    #: (perturbations,): the summed depth.
+    depth: np.ndarray
     #: (perturbations,): the typical `null_variance` over `spread` squared, and the part that is its reference's.
     noise: np.ndarray
     reference_noise: np.ndarray
@@ -128,97 +131,96 @@ class _CellVariance:
         return rate * self.per_count(rate, depth)
 
 
-def _extend_programs(residuals: np.ndarray, latents: np.ndarray) -> np.ndarray:
-    """Factor analysis of standardised (cells, genes), by subspace iteration from the genes' regression on the latents.
+class _Comparison:
+    """The comparison of rates by a design, some genes at a time. Arrays by perturbation are columns."""
 
-    That regression alone would count a gene's own noise as a program's, since the latents contain it. Spare
-    directions find what varies outside the model's genes, and those that independent genes could give are dropped.
-    """
-    n_cells, n_genes = residuals.shape
-    start = np.hstack([latents, np.random.default_rng(0).normal(size=(n_cells, _SPARE_PROGRAMS))], dtype=np.float32)
-    programs, own_sd = residuals.T @ start[:, : max(n_genes // 2, 1)], np.ones((n_genes, 1), np.float32)
-    for step in range(_PROGRAM_STEPS):
-        scores = residuals @ (np.linalg.qr(programs / own_sd)[0] / own_sd)
-        variances, axes = np.linalg.eigh(scores.T @ scores / n_cells)
-        is_kept = variances > (1 + np.sqrt(n_genes / n_cells)) ** 2 if step > 1 else variances > 1e-3
-        lengths = np.sqrt(np.maximum(variances[is_kept] - 1, 1e-3)) / variances[is_kept]
-        programs = residuals.T @ (scores @ (axes[:, is_kept] * lengths / n_cells).astype(np.float32))
-        own_sd = np.sqrt(own_share(programs))[:, None]
-    return programs
+    def __init__(self, design: Design, sums: Sums, depth: np.ndarray, are_counts: bool) -> None:
+        self.design, self.totals, self.are_counts = design.weighted(depth), sums.totals, are_counts
+        by_perturbation = ((x @ design.carries).astype(np.float32)[:, None] for x in (depth > 0, depth, depth**2))
+        self.n_cells, self.total, squared = by_perturbation
+        self.all_total, self.all_mean = float(depth.sum()), float(depth[depth > 0].mean())
+        #: A sum of cells varies as one cell does whose depth is their mean weighted by depth.
+        self.weighted, self.all_weighted = squared / self.total, float(depth @ depth) / self.all_total
+        #: One over the depth of the reference.
+        reference = np.maximum(self.design.noise - self.design.own_noise, 1 / self.all_total)
+        self.reference = reference.astype(np.float32)[:, None]
+        self.n_free = max(np.count_nonzero(depth) - design.n_perturbations - max(design.levels.shape[1], 1), 1)
 
+        sampled, shape = np.flatnonzero(sums.tally.is_sampled), (design.n_perturbations, sums.totals.shape[1])
+        self.sampled_terms, self.sampled_depth = design.terms[sampled], depth[sampled, None].astype(np.float32)
+        #: `compare` fills these in, and turns the sample into its standardised residuals.
+        self.sample = np.vstack([block.toarray() if sparse.issparse(block) else block for block in sums.sample])
+        self.change, self.null_variance, self.variance = (np.empty(shape, np.float32) for _ in range(3))
+        self.rate, self.spread, self.half_count = np.empty((3, shape[1]), np.float32)
 
-def own_share(programs: np.ndarray) -> np.ndarray:
-    """The share of each gene's variance among cells that the programs leave. Counting noise always leaves some."""
-    return np.maximum(1 - (programs**2).sum(axis=1), 0.1)
+    def compare(self, columns: np.ndarray) -> np.ndarray:
+        """Returns three sums over these genes for each perturbation.
 
-
-def observe(design: Design, sums: Sums, depth: np.ndarray, latents: np.ndarray, *, are_counts: bool) -> Observed:
-    """Compare the rates by `design`, in which every perturbation has some depth. `latents` is (cells, latents)."""
-    depth = np.where(design.is_used, depth, 0)
-    design, n, n_genes = design.weighted(depth), design.n_perturbations, sums.counts.shape[1]
-    # A sum of cells varies as one cell does whose depth is their `weighted_depth`.
-    n_cells, total, squared = ((x @ design.carries).astype(np.float32)[:, None] for x in (depth > 0, depth, depth**2))
-    own_depth, weighted_depth = total / n_cells, squared / total
-    mean_depth, all_weighted_depth = float(depth[depth > 0].mean()), float(depth @ depth / depth.sum())
-    reference = np.maximum(design.noise - design.own_noise, 1 / depth.sum()).astype(np.float32)[:, None]
-    n_free = max(np.count_nonzero(depth) - n - max(design.levels.shape[1], 1), 1)
-
-    sampled = np.flatnonzero(sums.tally.is_sampled)
-    sampled_terms, sampled_depth = design.terms[sampled].astype(np.float32), depth[sampled, None].astype(np.float32)
-    residuals = np.vstack([block.toarray() if sparse.issparse(block) else block for block in sums.sample])
-    change, null_variance, variance = (np.empty((n, n_genes), np.float32) for _ in range(3))
-    rate, spread = np.empty((2, n_genes), np.float32)
-
-    def compare(columns: np.ndarray) -> np.ndarray:
-        """Fill in these genes, and return each perturbation's sums over them."""
-        genes = slice(columns[0], columns[-1] + 1)
-        counts, squares = sums.counts[:, genes], sums.squares[:, genes]
+        They are its cells' scatter, what that should be, and its variance between replicates over that of a cell.
+        """
+        genes, n, design = slice(columns[0], columns[-1] + 1), len(self.total), self.design
+        counts, squares = self.totals[:, genes].real.copy(), self.totals[: n + 1, genes].imag.copy()
         coef = design.solve(counts.astype(float))
-        mean = np.maximum(counts[n], 1e-12) / float(depth.sum())
-        pooled = (squares[n] - np.einsum("ij,ij->j", coef, counts[: len(coef)])) / n_free
-        pooled = np.where(counts[n] > 0, np.maximum(pooled, 1e-4 * mean**2 * mean_depth), mean)
-        of_cell = _CellVariance.of(pooled, mean, mean_depth, are_counts)
+        mean = np.where(counts[n] > 0, counts[n], 1) / self.all_total
+        pooled = (squares[n] - np.einsum("ij,ij->j", coef, counts[: len(coef)])) / self.n_free
+        pooled = np.where(counts[n] > 0, np.maximum(pooled, 1e-4 * mean**2 * self.all_mean), mean)  # never constant
+        of_cell = _CellVariance.of(pooled, mean, self.all_mean, self.are_counts)
+        between = np.float32(design.between_replicates(counts, coef, of_cell(mean, self.all_weighted)))
 
-        own_rate, half_count = counts[:n] / total, of_cell.linear * reference / 2
+        # What the same cells would have without the perturbation, and the rate of both if it does nothing.
+        own_rate, least = counts[:n] / self.total, np.minimum(of_cell.linear * self.reference / 2, mean)
         expected = np.maximum(own_rate - coef[:n], 0, dtype=np.float32)
-        difference, expected = own_rate - expected, np.maximum(expected, half_count)
-        common = np.maximum(expected + difference * (reference / (reference + 1 / total)), half_count)
-        if_null, if_observed = of_cell(common, weighted_depth), of_cell(own_rate, weighted_depth)
-        scatter = (squares[:n] - counts[:n] * own_rate) / np.maximum(n_cells - 1, 1)
-        scatter *= of_cell.per_count(own_rate, weighted_depth) / of_cell.per_count(own_rate, own_depth)
-        own = np.maximum(scatter, if_observed / 2)
-        of_reference = reference * of_cell(common, all_weighted_depth)
-        between = design.between_replicates(counts, coef, pooled * all_weighted_depth / mean_depth)
-        null = (if_null + _OWN_SHARE * (own - if_null)) / total + of_reference + between
+        difference, expected = own_rate - expected, np.maximum(expected, least)
+        common = np.maximum(expected + difference * (self.reference / (self.reference + 1 / self.total)), least)
+
+        if_null, if_observed = of_cell(common, self.weighted), of_cell(own_rate, self.weighted)
+        scatter = (squares[:n] - counts[:n] * own_rate) / np.maximum(self.n_cells - 1, 1)
+        scatter *= of_cell.per_count(own_rate, self.weighted) / of_cell.per_count(own_rate, self.total / self.n_cells)
+        own = np.maximum(scatter, if_observed / 2)  # a few cells can be alike by chance
+        of_reference = self.reference * of_cell(common, self.all_weighted)
+        null = (if_null + _OWN_SHARE * (own - if_null)) / self.total + of_reference + between
         if np.isfinite(design.replicate_dof):  # as wide as makes a normal's tail that of Student's t
             student = difference**2 / null * (between / null) ** 2 / design.replicate_dof + 1e-9
             null *= student / np.log1p(student)
 
-        change[:, genes] = difference / expected
-        null_variance[:, genes] = null / expected**2
-        variance[:, genes] = (own / total + between + of_reference * (own_rate / common) ** 2) / expected**2
-        rate[genes] = np.maximum(design.unperturbed(coef), 0)
-        cell_variance = of_cell(np.maximum(mean, half_count.min(axis=0)), mean_depth)
-        spread[genes] = np.sqrt(cell_variance / mean_depth) / np.maximum(rate[genes], half_count.min(axis=0))
-        fitted = sampled_depth * (sampled_terms @ coef.astype(np.float32))
-        sd = np.sqrt(sampled_depth * of_cell(mean, sampled_depth))
-        residuals[:, genes] = np.clip((residuals[:, genes] - fitted) / (sd + 1e-20), -_MAX_RESIDUAL, _MAX_RESIDUAL)
+        self.change[:, genes] = difference / expected
+        self.null_variance[:, genes] = null / expected**2
+        self.variance[:, genes] = (own / self.total + between + of_reference * (own_rate / common) ** 2) / expected**2
+        self.rate[genes], self.half_count[genes] = (
+            np.maximum(design.unperturbed(coef), least.min(axis=0)),
+            of_cell.linear / 2,
+        )
+        self.spread[genes] = np.sqrt(pooled / self.all_mean) / self.rate[genes]
+        residuals = self.sample[:, genes] - self.sampled_depth * (self.sampled_terms @ coef)
+        sd = np.sqrt(self.sampled_depth * of_cell(mean, self.sampled_depth))
+        self.sample[:, genes] = np.clip(residuals / np.where(sd > 0, sd, np.inf), -_MAX_RESIDUAL, _MAX_RESIDUAL)
         weights = 1 / (if_null + if_observed)
-        parts = (scatter * weights, if_observed * weights, between / cell_variance * mean_depth * np.ones((n, 1)))
+        parts = scatter * weights, if_observed * weights, np.broadcast_to(between / pooled * self.all_mean, own.shape)
         return np.stack([part.sum(axis=1) for part in parts])
 
-    step = max(_PAIRS_AT_ONCE // len(sums.counts), 16)
-    scatter, if_observed, between = np.sum(list(in_blocks(compare, np.arange(n_genes), step)), axis=0)
+
+def observe(design: Design, sums: Sums, depth: np.ndarray, latents: np.ndarray, *, are_counts: bool) -> Observed:
+    """Compare the rates by `design`, in which every perturbation has some depth. `latents` is (cells, latents)."""
+    rates = _Comparison(design, sums, np.where(design.is_used, depth, 0), are_counts)
+    is_detected, step = sums.totals[design.n_perturbations].real > 0, max(_PAIRS_AT_ONCE // len(sums.totals), 16)
+    scatter, if_observed, between = np.sum(list(in_blocks(rates.compare, np.arange(len(is_detected)), step)), axis=0)
     # Cells that scatter more in all genes, as shallow ones do once normalised, count fully and not by `_OWN_SHARE`.
     excess = np.maximum(scatter / np.maximum(if_observed, 1e-30), 1)
-    null_variance *= (excess / (1 + _OWN_SHARE * (excess - 1)))[:, None]
-    is_detected = sums.counts[n] > 0
-    between /= max(is_detected.sum(), 1)
+    rates.null_variance *= (excess / (1 + _OWN_SHARE * (excess - 1)))[:, None]
 
-    residuals[sampled_depth[:, 0] == 0] = 0
-    programs = _extend_programs(residuals, latents[sampled] - latents[sampled].mean(axis=0))
-    of_cells = (weighted_depth / total + reference * all_weighted_depth)[:, 0]
-    # The controls have at least as many replicates as any perturbation, and so at most half of its spread.
-    reference_noise = reference[:, 0] * all_weighted_depth + between.min() / 2
-    noise, reference_noise = np.array([of_cells + between, reference_noise], np.float32)
-    return Observed(change, null_variance, variance, rate, spread, is_detected, noise, reference_noise, programs)
+    between /= max(is_detected.sum(), 1)
+    of_reference, sampled = rates.reference[:, 0] * rates.all_weighted, latents[sums.tally.is_sampled]
+    return Observed(
+        change=rates.change,
+        null_variance=rates.null_variance,
+        variance=rates.variance,
+        rate=rates.rate,
+        spread=rates.spread,
+        is_detected=is_detected,
+        half_count=rates.half_count,
+        depth=rates.total[:, 0],
+        noise=((rates.weighted / rates.total)[:, 0] + of_reference + between).astype(np.float32),
+        # Controls seldom have fewer replicates than every perturbation, so half of the least spread bounds theirs.
+        reference_noise=(of_reference + between.min() / 2).astype(np.float32),
+        programs=extend_programs(rates.sample, sampled - sampled.mean(axis=0)),
+    )
