@@ -9,11 +9,12 @@ cells. `--scvi` needs scvi-tools. It takes the screens of counts, and one fold o
 import argparse
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from unittest.mock import patch
 
 import anndata as ad
 import numpy as np
 import pandas as pd
-from _common import DATA, clocked, judge, show
+from _common import DATA, judge, show
 from scipy import sparse
 from sklearn.decomposition import PCA
 from sklearn.linear_model import LinearRegression
@@ -72,6 +73,11 @@ def cirrl(train: Screen, test: Screen) -> np.ndarray:
     return tl.predict(test.adata, train.adata, copy=True).obsm["X_cirrl"]
 
 
+def untrained(train: Screen, test: Screen) -> np.ndarray:
+    with patch("sc_cirrl._latents._training._LEARNING_RATE", 0):
+        return cirrl(train, test)
+
+
 def pca(train: Screen, test: Screen) -> np.ndarray:
     def depth(adata: ad.AnnData) -> np.ndarray:
         return adata.obs["depth"].to_numpy(float) if "depth" in adata.obs else adata.X.sum(axis=1)
@@ -126,12 +132,11 @@ def run(screen: Screen, methods: list[Callable[[Screen, Screen], np.ndarray]], f
     is_train = ~env.isin(unseen).to_numpy() & (rng.random(len(env)) < 0.6)
     for method in methods:
         train, test = screen[is_train], screen[~is_train]
-        z, seconds = clocked(method, train, test)
-        yield {"method": method.__name__} | quality(z, test.adata.obs, unseen) | {"seconds": seconds}
+        yield {"method": method.__name__} | quality(method(train, test), test.adata.obs, unseen)
 
 
-def decoys(screen: Screen) -> dict[str, float]:
-    """Fit with half the controls dealt to perturbations that do nothing, and test those."""
+def whole_fit(screen: Screen) -> dict[str, float]:
+    """Fit with half the controls dealt to perturbations that do nothing: what training gains, and their tests."""
     screen, rng = screen[:], np.random.default_rng(0)
     controls = rng.permutation(screen.adata.obs_names[screen.adata.obs["env"] == "control"])
     n_decoys = len(controls) // 2 // CELLS_PER_DECOY
@@ -140,7 +145,20 @@ def decoys(screen: Screen) -> dict[str, float]:
     screen.fit()
     table = get.perturbations(screen.adata)
     tests = table.obs.loc[names, ["pvalue", "padj"]] < 0.05
-    return {"latents": table.n_vars, "decoys": n_decoys, "p < 0.05": tests["pvalue"].sum(), "hits": tests["padj"].sum()}
+    history = screen.adata.uns["cirrl"]["history"][["loss", "dpa", "prior"]]
+    changes = (100 * (history.iloc[-1] / history.iloc[0] - 1)).set_axis(["loss, %", "L_DPA, %", "L_G, %"])
+    counts = {"posing": n_decoys, "p < 0.05": tests["pvalue"].sum(), "hits": tests["padj"].sum()}
+    return {"latents": table.n_vars} | changes.to_dict() | counts
+
+
+def side_by_side(table: pd.DataFrame, peer: str) -> pd.DataFrame:
+    ours, theirs = (table.xs(method, level="method") for method in ("cirrl", peer))
+    digits = {name: 3 if name.startswith("separation") else 2 for name in table}
+    text = {
+        name: [f"{a:.{n}f} / {b:.{n}f}" for a, b in zip(ours[name], theirs[name], strict=True)]
+        for name, n in digits.items()
+    }
+    return pd.DataFrame(text, ours.index).mask(ours.isna(), "")
 
 
 def main() -> None:
@@ -151,15 +169,18 @@ def main() -> None:
     chosen = {
         name: screen for name, screen in screens() if not with_scvi or (screen.has_counts and name != "Datlinger")
     }
-    methods, folds = ([cirrl, pca, scvi], [0]) if with_scvi else ([cirrl, pca], range(N_FOLDS))
+    methods, folds = ([cirrl, pca, scvi], [0]) if with_scvi else ([cirrl, untrained, pca], range(N_FOLDS))
     rows = [row | {"screen": name} for name in chosen for fold in folds for row in run(chosen[name], methods, fold)]
     table = pd.DataFrame(rows).groupby(["screen", "method"], sort=False).mean()
-    show("Quality on new cells, and the time to fit and embed", table.reset_index("method"))
-    show("Controls posing as perturbations", pd.DataFrame({name: decoys(screen) for name, screen in chosen.items()}).T)
-    ours, theirs = (table.filter(like="separation").xs(method, level="method") for method in ("cirrl", "pca"))
-    # Neither method separates McFaline's perturbations at all, so its ratio is noise.
-    ratio = np.exp(np.log((ours / theirs).drop("McFaline", errors="ignore")).mean())
-    show("The geometric mean over PCA's", ratio.to_frame("ratio"))
+    show(f"Ours / {'scVI' if with_scvi else 'PCA'}, on new cells", side_by_side(table, methods[-1].__name__))
+    if with_scvi:
+        return
+    # No method separates McFaline's perturbations at all, so its ratio is noise.
+    scores = table.filter(regex="separation|neighbours").drop("McFaline", level="screen")
+    ratios = np.exp(np.log(scores / scores.xs("pca", level="method")).groupby("method").mean()).drop("pca")
+    show("The geometric mean over PCA's", ratios)
+    show("Training, and controls posing", pd.DataFrame({name: whole_fit(one) for name, one in chosen.items()}).T, 2)
+    ratio = ratios.loc["cirrl"]
     judge(
         {
             "separation of fitted perturbations at least 1.1 times PCA's": ratio["separation, fitted"] >= 1.1,

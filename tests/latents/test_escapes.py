@@ -68,6 +68,36 @@ def test_a_knockdown_of_the_target_alone_shows_which_guides_worked(screen):
     assert get.perturbations(screen).obs.loc["null", "padj"] > 0.01
 
 
+def test_cells_that_can_barely_be_told_from_the_controls_have_mostly_escaped(screen):
+    screen.X[(screen.obs["target"] == "null").to_numpy(), :4] += 0.125
+    tl.escapes(fit(screen))
+    table = get.perturbations(screen).obs
+    assert table.loc["null", "padj"] < 0.01
+    assert 0.65 < table.loc["null", "escaped"] < 0.9
+
+
+def test_effects_among_the_other_cells_are_true_in_genes_that_did_not_choose_them():
+    """The manual's two ways, beside the wrong one."""
+    rng, is_perturbed = np.random.default_rng(0), np.arange(16_000) >= 8000
+    worked = is_perturbed & (rng.random(len(is_perturbed)) < 0.6)
+    rates = 4 * 2.0 ** -np.outer(worked, np.repeat([0.5, 0], [16, 24]))
+    obs = pd.DataFrame({"target": np.where(is_perturbed, "A", "control"), "depth": 1e4}, np.arange(16_000).astype(str))
+    adata = ad.AnnData(rng.poisson(rates).astype(np.float32), obs=obs)
+
+    def among_the_others(tested, exclude):
+        tl.fit(adata, env_key="target", depth_key="depth", exclude=exclude)
+        tl.escapes(adata)
+        kept = (adata.obs["cirrl_escape"] < 0.5) | (adata.obs["target"] == "control")
+        return tl.fold_changes(adata[kept, tested].copy()).layers["observed"].mean()
+
+    tested = adata.var_names[:4]
+    assert -0.5 < among_the_others(tested, exclude=tested) < -0.38
+    assert among_the_others(tested, exclude=tested) > among_the_others(tested, exclude=None) + 0.02
+    share = 1 - get.perturbations(adata).obs.loc["A", "escaped"]
+    in_all_cells = tl.fold_changes(adata[:, tested].copy()).layers["observed"].mean()
+    assert np.log2(1 + (2**in_all_cells - 1) / share) == pytest.approx(-0.5, abs=0.05)
+
+
 def test_without_controls_nothing_is_written(screen):
     some = fit(screen)[screen.obs["target"] != "control"].copy()
     with pytest.raises(ValueError, match="controls"):

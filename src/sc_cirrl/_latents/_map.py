@@ -1,20 +1,23 @@
-"""The map of perturbations: how far each has moved its cells in the latents, and which have moved them alike."""
+"""The perturbations in the latents: how far each has moved its cells, which are alike, and which cells escaped."""
 
 from dataclasses import dataclass
 
 import numpy as np
 from scipy import sparse
-from scipy.special import fdtrc
+from scipy.special import expit, fdtrc
 
 from sc_cirrl._comparison import MIN_TESTED_CELLS, Design, adjusted
 from sc_cirrl._utils._linear import whitener
 
+#: A hit's adjusted p-value is below this.
+HIT = 0.05
 #: Similarities are tabulated, and drawn, for this many perturbations: the clearest.
 MAX_MAPPED = 300
 #: Perturbations form a block if their similarity is on average at least this.
 _ALIKE = 0.5
 #: The pooled covariance joins the controls' with the weight of this many cells for each latent.
 _POOLED_CELLS = 3
+_EM_ROUNDS = 30
 
 
 @dataclass(frozen=True)
@@ -107,7 +110,7 @@ class Shifts:
     distance: np.ndarray
     pvalue: np.ndarray
     padj: np.ndarray
-    #: Their products are the similarities. They fade to 0 as the evidence of a shift does.
+    #: Their products are the similarities. They fade as the evidence of a shift does, and are 0 if it is no hit.
     direction: np.ndarray
 
     @classmethod
@@ -119,7 +122,7 @@ class Shifts:
         pvalue = np.maximum(fit.pvalues(), fit.drawn_in().pvalues())
         padj = adjusted(pvalue)
         direction = directions(fit.shift, max(np.trace(covariance), 1e-100) * noise)
-        return cls(fit.shift, distance, pvalue, padj, direction * np.nan_to_num(1 - padj)[:, None])
+        return cls(fit.shift, distance, pvalue, padj, direction * np.fmax(1 - padj / HIT, 0)[:, None])
 
 
 def tree(direction: np.ndarray) -> np.ndarray:
@@ -147,3 +150,35 @@ def blocks(direction: np.ndarray, mapped: np.ndarray) -> np.ndarray:
     block[mapped] = cluster
     sizes = np.append(np.bincount(block, minlength=len(sizes))[: len(sizes)], 0)
     return np.where(sizes > 1, np.argsort(np.argsort(-sizes, kind="stable")), -1)[block]
+
+
+def escape_probabilities(fit: Regression, is_hit: np.ndarray, expected: np.ndarray) -> np.ndarray:
+    """For each cell, the probability that it is a draw from its batch's controls. NaN if it carries several.
+
+    Both Gaussians have the controls' covariance. Each hit's mean and share of escapes are found by EM. The mean lies at
+    least one standard deviation from the controls', and its row of `expected` counts towards it as one cell for each
+    latent. A cell is judged by the mean of the others, or it would look perturbed merely by being unusual. The cells of
+    a perturbation that is no hit are like the controls.
+    """
+    design, whitening = fit.design, whitener(fit.unperturbed_covariance()[0])
+    n_carried = np.diff(design.carries.indptr)
+    escape = np.where(design.is_used & (n_carried <= 1), 1.0, np.nan)
+    rows = np.flatnonzero((n_carried == 1) & (design.carries @ is_hit > 0))
+    carries = sparse.csr_array(design.carries[rows])
+    z, group, expected = fit.from_controls[rows] @ whitening, carries.indices, expected @ whitening
+    squares, sizes, prior_cells = np.einsum("ij,ij->i", z, z), carries.sum(axis=0), z.shape[1]
+
+    is_perturbed = np.full(len(rows), 0.5)
+    for _ in range(_EM_ROUNDS):
+        carries.data = is_perturbed
+        n_perturbed = carries.sum(axis=0)
+        weight = n_perturbed + prior_cells
+        mean = (carries.T @ z + prior_cells * expected) / weight[:, None]
+        # A slight shift of all the cells looks just like a clear one of a few, and such cells are like the controls.
+        mean /= np.clip(np.linalg.norm(mean, axis=1, keepdims=True), 1e-100, 1)
+        from_mean = squares - 2 * np.einsum("ij,ij->i", z, mean[group]) + (mean**2).sum(axis=1)[group]
+        from_others = from_mean / (1 - is_perturbed / weight[group]) ** 2
+        log_odds = np.log((n_perturbed + 1) / (sizes - n_perturbed + 1))
+        is_perturbed = expit(log_odds[group] + (squares - from_others) / 2)
+    escape[rows] = 1 - is_perturbed
+    return escape

@@ -131,7 +131,7 @@ def perturbations(
     `obs["pvalue"]`, `obs["padj"]`
         Hotelling's test of no shift, and its Benjamini-Hochberg adjustment. Fewer than three cells are not tested.
     `obsp["similarity"]`, `obsm["direction"]`
-        The cosine of two shifts, fading to 0 where either may be noise, as in :func:`~sc_cirrl.pl.perturbations`. It is
+        The cosine of two shifts, which fades to 0 if either is no hit, as in :func:`~sc_cirrl.pl.perturbations`. It is
         sparse, and holds the 300 clearest perturbations. For any pair, it is the product of their rows of `direction`.
     `obs["block"]`
         Perturbations with a mean similarity of 0.5 or more share a block, `"1"` the largest. Others have none.

@@ -72,7 +72,7 @@ def perturbations(
     """A clustered heat map of how alike the perturbations are: those that move cells the same way form a red block.
 
     Similarity is the cosine between two shifts from the controls in the latents. It fades to 0, also on the diagonal,
-    for a shift that may be noise. :func:`~sc_cirrl.get.perturbations` has the numbers and the outlined blocks. Of many
+    for a shift that is no hit. :func:`~sc_cirrl.get.perturbations` has the numbers and the outlined blocks. Of many
     perturbations, the 300 clearest are drawn and only some are named: zoom in with `groups`.
 
     Parameters

@@ -3,14 +3,11 @@ import pandas as pd
 from anndata import AnnData
 
 from sc_cirrl._data import copy_of, in_memory
-from sc_cirrl._latents._escapes import escape_probabilities
-from sc_cirrl._latents._map import Regression, Shifts
+from sc_cirrl._latents._map import HIT, Regression, Shifts, escape_probabilities
 from sc_cirrl._pipeline._comparing import By, Compared
 from sc_cirrl._store import Result, check_writable, find, read_result
 from sc_cirrl._utils._cluster import one_blas_thread
 from sc_cirrl._utils._messages import logger
-
-_HIT = 0.05
 
 
 def _with_own_transcripts(result: Result, compared: Compared) -> np.ndarray:
@@ -35,8 +32,8 @@ def escapes(
     """Find the cells that escaped their perturbation: they carry its guide, but are like the controls.
 
     In the latents, a perturbation's cells are a mixture of its own Gaussian and that of their batch's controls. If a
-    perturbation cannot be told from the controls (`padj` of 0.05 or more), all its cells get 1. Here, unlike elsewhere,
-    the knockdown of the target's own transcript counts as evidence.
+    perturbation cannot be told from the controls (`padj` of 0.05 or more), all its cells get 1, and if it barely
+    can, they get nearly 1. Here, unlike elsewhere, the knockdown of the target's own transcript counts as evidence.
 
     These genes chose the cells, so a test of them among the chosen cells is biased. The manual's page on escapes shows
     how to avoid that.
@@ -88,7 +85,7 @@ def escapes(
     with one_blas_thread():
         for design in compared.designs.values():
             fit = Regression.of(design, latents)
-            is_hit, expected = Shifts.of(fit).padj < _HIT, _expected_shifts(result, compared, fit.shift)
+            is_hit, expected = Shifts.of(fit).padj < HIT, _expected_shifts(result, compared, fit.shift)
             escape[design.is_used] = escape_probabilities(fit, is_hit, expected)[design.is_used]
             has_hit |= is_hit
     logger.info(
