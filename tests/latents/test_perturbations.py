@@ -160,10 +160,10 @@ def test_contexts_get_rows_of_their_own(wide, tmp_path):
     wide.obs["line"] = np.resize(["a", "b"], wide.n_obs)
     target = wide.obs["target"].astype(str)
     is_a = wide.obs["line"] == "a"
-    wide.obs["target"] = target.mask(is_a & (target == "gene0"), None).mask(is_a & (target == "null0"), "gene0")
+    wide.obs["target"] = target.mask(is_a & (target == "gene4"), None).mask(is_a & (target == "null0"), "gene4")
     tl.fit(wide, env_key="target")
     (table := get.perturbations(wide, groupby="line")).write_h5ad(tmp_path / "table.h5ad")
-    assert table.obs.loc["gene0 (b)", "padj"] < 1e-6 < 0.01 < table.obs.loc["gene0 (a)", "padj"]
+    assert table.obs.loc["gene4 (b)", "padj"] < 1e-6 < 0.01 < table.obs.loc["gene4 (a)", "padj"]
     assert table.obs.loc["gene1 (a)", ["label", "group"]].tolist() == ["gene1", "a"]
     assert "null0 (a)" not in table.obs_names
     assert table[["gene1 (a)", "gene1 (b)"]].obsp["similarity"][0, 1] > 0.8
