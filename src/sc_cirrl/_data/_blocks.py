@@ -79,6 +79,24 @@ def take_columns(block: Block, columns: np.ndarray) -> Block:
     return csr(block.data.take(kept), moved.take(kept), np.searchsorted(kept, block.indptr), len(columns))
 
 
+def dense_with_totals(
+    block: sparse.csr_array, columns: np.ndarray, counted: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Some columns, dense, and the float32 sum of the columns `counted`, in half the time that each takes alone.
+
+    Every other column is added to one of some spare ones, which are several so that no addition waits for the last.
+    """
+    n, n_spare = len(columns), 8
+    position = (n + n_spare + np.arange(block.shape[1]) % n_spare).astype(block.indices.dtype)
+    position[counted] -= n_spare
+    position[columns] = np.arange(n)
+    wide = csr(block.data, position.take(block.indices), block.indptr, n + 2 * n_spare).toarray()
+    is_counted = np.zeros(n + n_spare, np.float32)
+    is_counted[position[counted]] = 1
+    with np.errstate(over="ignore", invalid="ignore"):
+        return wide[:, :n].copy(), (wide[:, : n + n_spare] @ is_counted).astype(float)
+
+
 def stack(blocks: list[Block]) -> Block:
     if len(blocks) == 1:
         return blocks[0]

@@ -105,13 +105,13 @@ def _kinds(problem: Problem, rows: np.ndarray) -> np.ndarray:
 
 def _most_variable(normaliser: Normaliser, survey: Survey, size: int) -> tuple[Normaliser, np.ndarray]:
     """A normaliser of the genes that vary most in the surveyed cells, and their values there."""
-    x = dense(normaliser(survey.cells, survey.values)[0])
+    x = dense(normaliser.predictors(survey.cells, survey.values)[0])
     genes = np.sort(np.argsort(-x.var(axis=0), kind="stable")[:size])
     return normaliser.reading(genes), x[:, genes]
 
 
 def _projected(normaliser: Normaliser, axes: np.ndarray, cells: Annotations, block: Block) -> np.ndarray:
-    return dense(normaliser(cells, block)[0]) @ axes
+    return dense(normaliser.predictors(cells, block)[0]) @ axes
 
 
 def _split(problem: Problem, sample: Sample, predictors: Normaliser, is_held: np.ndarray, seed: int) -> Split:
@@ -183,7 +183,9 @@ def _audit(problem: Problem, sample: Sample, cells: Cells, kinds: np.ndarray, pr
         pool = None if _obeys_depth_key(survey, selection) else others
         beside = _most_variable(_as_asked(survey, selection, others, pool), survey, 1000)[0]
         for few, some in _leaks.rounds(cells.y, kinds == "gene"):
-            genes = np.vstack([dense(x) for x, _ in source.matrix.map(beside, problem.cells[sample.rows[few]])])
+            genes = np.vstack(
+                [dense(x) for x, _ in source.matrix.map(beside.predictors, problem.cells[sample.rows[few]])]
+            )
             _leaks.refuse_embedded(cells.x[few], genes, cells.y[np.ix_(few, some)], names[some], beside, selection.obsm)
 
 

@@ -26,9 +26,10 @@ _LIKE_A_CONTROL = re.compile(
 #: IGVF numbers its control targets, as in `non-targeting|12`.
 _NUMBERED = re.compile(r"([\w-]+)\|\d+\b")
 #: What a guide's name puts before and after that of its gene. Unless set off, it is in lower case.
-_WORDS = "sg|sh|si|g|s?grna|guide|ko|kd|oe|crispr[ia]?"
-_PREFIX = re.compile(rf"^((?i:{_WORDS})\d*[-.]|sg|sh|si|g)")
-_SUFFIX = re.compile(rf"([-.](?i:{_WORDS})\d*|[-.]\d+|s?g\d+|KO|KD)$")
+_MARKS = "sg|sh|si|g|s?grna|guide|ko|kd|oe|crispr[ia]?"
+_WORD = re.compile(r"(?:[^\W_]|[.-])+")
+_PREFIX = re.compile(rf"^((?i:{_MARKS})\d*[-.]|sg|sh|si|g)")
+_SUFFIX = re.compile(rf"([-.](?i:{_MARKS})\d*|[-.]\d+|s?g\d+|KO|KD)$")
 
 
 def spell(label: Any) -> str:
@@ -104,7 +105,7 @@ def targeting(target_names: Iterable[str], aliases: np.ndarray) -> sparse.csr_ar
         return next((called[name] for name in map(str.casefold, _readings(word)) if name in called), [])
 
     found = [
-        features_of(target) or [j for word in re.split(r"[^\w.-]|_", target) for j in features_of(word)]
+        features_of(target) or [j for word in _WORD.findall(target) if word != target for j in features_of(word)]
         for target in map(str, target_names)
     ]
     rows = np.repeat(np.arange(len(found)), [len(features) for features in found])

@@ -4,7 +4,16 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from sc_cirrl._data._blocks import Annotations, Block, dense, refuse_values, row_totals, scale_rows, take_columns
+from sc_cirrl._data._blocks import (
+    Annotations,
+    Block,
+    dense,
+    dense_with_totals,
+    refuse_values,
+    row_totals,
+    scale_rows,
+    take_columns,
+)
 from sc_cirrl._data._genes import Survey
 from sc_cirrl._data._scales import Scale, least_positive
 
@@ -122,29 +131,44 @@ class Normaliser:
         present = (self.share.sum() - self.share[:n]) / np.maximum(1 - self.share[:n], 1e-12)
         return np.maximum(totals[:, None] - own, 0) / np.maximum(present, 1e-12)
 
-    def __call__(
-        self, cells: Annotations, block: Block, *, allows_nan: bool = False
-    ) -> tuple[Block, np.ndarray | None]:
-        """The normalised genes, as sparse as they were stored, and the depth that they were divided by."""
-        read, is_logged = slice(self.n_read), self.stored.is_straight and not self.output.is_straight
-        values = take_columns(block, self.columns[read])
-        if allows_nan:
-            values = dense(values)
-            values[np.isinf(values)] = np.nan
-        refuse_values(np.nan_to_num(values) if allows_nan else values, self.names, negative=is_logged)
+    def _normalised(self, values: Block, depth: np.ndarray | None) -> Block:
+        """In place, where that is possible."""
         if self.is_identity:
-            return values, None
-        values = self.stored[read].undo(values)
-        if self.target_depth is None:
-            return self.output[read].apply(values), None
-        depth = self.depth(cells, block)
-        target = self.target_depth[: depth.shape[1]]
-        factor = target / np.where(depth > 0, depth, target)
-        if depth.shape[1] == 1:
-            scale_rows(values, factor[:, 0])
+            return values
+        values = self.stored[: self.n_read].undo(values)
+        if depth is not None and self.target_depth is not None:
+            target = self.target_depth[: depth.shape[1]]
+            factor = target / np.where(depth > 0, depth, target)
+            if depth.shape[1] == 1:
+                scale_rows(values, factor[:, 0])
+            else:
+                values = dense(values) * factor.astype(np.float32)
+        return self.output[: self.n_read].apply(values)
+
+    @property
+    def _refuses_negatives(self) -> bool:
+        return self.stored.is_straight and not self.output.is_straight
+
+    def predictors(self, cells: Annotations, block: Block) -> tuple[Block, np.ndarray | None]:
+        """The normalised genes, dense or sparse, and the depth that they were divided by."""
+        read, depth = self.columns[: self.n_read], None
+        if isinstance(block, np.ndarray) or len(cells) * self.n_read > 3 * block.nnz:
+            values = take_columns(block, read)
         else:
-            values = dense(values) * factor.astype(np.float32)
-        return self.output[read].apply(values), depth[:, 0]
+            values, totals = dense_with_totals(block, read, self.columns[self.share > 0])
+            if self.stored.curve == "counts" and self.share.any() and 0 <= totals.min() <= totals.max() < 2**24:
+                depth = totals[:, None] / self.share.sum()
+        refuse_values(values, self.names, negative=self._refuses_negatives)
+        if depth is None and self.target_depth is not None:
+            depth = self.depth(cells, block)
+        return self._normalised(values, depth), None if depth is None else depth[:, 0]
+
+    def responses(self, cells: Annotations, block: Block) -> np.ndarray:
+        """The normalised genes, with NaN where a value is unknown."""
+        values = dense(take_columns(block, self.columns[: self.n_read]))
+        values[np.isinf(values)] = np.nan
+        refuse_values(np.nan_to_num(values), self.names, negative=self._refuses_negatives)
+        return dense(self._normalised(values, None if self.target_depth is None else self.depth(cells, block)))
 
     def linear(self, values: np.ndarray) -> np.ndarray:
         """The genes that were read, with the model's scale undone."""
@@ -182,11 +206,14 @@ class DepthSummary:
         return replace(self, genes=(np.cumsum(is_present) - 1)[self.genes[is_present[self.genes]]])
 
     def __call__(self, x: np.ndarray, divisor: np.ndarray | None) -> np.ndarray:
-        x = x if len(self.genes) == x.shape[1] else x.take(self.genes, axis=1)
+        are_first = len(self.genes) and self.genes[-1] == len(self.genes) - 1
+        x = x[:, : len(self.genes)] if are_first else x.take(self.genes, axis=1)
         if self.source == "divisor" and divisor is not None:
             log_depth = np.log1p(divisor)
         elif self.source == "unit":
             log_depth = -np.log(np.clip(self.scale.linear(least_positive(x)[:, None])[:, 0], 1e-3, 1e6))
         else:
             log_depth = np.log1p(np.clip(self.scale.linear(x).sum(axis=1), 0, 1e12))
-        return np.column_stack([log_depth, np.count_nonzero(x, axis=1) / x.shape[1], x.mean(axis=1)]).astype(np.float32)
+        return np.column_stack([log_depth, (x != 0).sum(axis=1, dtype=np.int32) / x.shape[1], x.mean(axis=1)]).astype(
+            np.float32
+        )

@@ -86,7 +86,7 @@ class _Products:
 def _block_sums(
     chunker: Chunker, n_groups: int, cells: _Screened, block: Block
 ) -> tuple[np.ndarray, np.ndarray, dict[int, _Products]]:
-    x, depth = chunker.predictors(cells, block)
+    x, depth = chunker.predictors.predictors(cells, block)
     grouped = np.flatnonzero(cells.group >= 0)
     some = x if len(grouped) == len(cells) else x[grouped]
     products = {}
@@ -185,5 +185,6 @@ def screen_genes(
     # Each model is allowed the head of its ranking, as far down as `MAX_PREDICTORS` columns in all permit.
     best, room = np.sort(turns.min(axis=0)[~is_latent]), MAX_PREDICTORS - is_latent.sum()
     is_allowed = turns < (best[room] if room < len(best) else np.inf)
-    kept = np.flatnonzero(is_latent | is_allowed.any(axis=0))
-    return Choice(kept, np.flatnonzero(is_latent[kept]), is_allowed[:, kept])
+    # The latents' genes come first, where a slice finds them.
+    kept = np.append(np.flatnonzero(is_latent), np.flatnonzero(is_allowed.any(axis=0) & ~is_latent))
+    return Choice(kept, np.arange(is_latent.sum()), is_allowed[:, kept])

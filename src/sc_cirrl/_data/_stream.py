@@ -115,11 +115,11 @@ class Chunker:
         y = np.empty((len(cells), len(self.is_in_block)))
         y[:, ~self.is_in_block] = cells.values
         if self.response_genes is not None:
-            y[:, self.is_in_block] = self.response_genes(cells, block, allows_nan=True)[0]
+            y[:, self.is_in_block] = self.response_genes.responses(cells, block)
         return y
 
     def __call__(self, cells: Annotations, block: Block) -> Chunk:
-        values, divisor = self.predictors(cells, block)
+        values, divisor = self.predictors.predictors(cells, block)
         x, y, is_counted = dense(values), self.responses(cells, block), has_counts(self.genes, cells, block)
         depth = np.empty((len(x), 0), np.float32) if self.depth_summary is None else self.depth_summary(x, divisor)
         y[np.ix_(~is_counted, self.is_in_block)] = np.nan
