@@ -1,6 +1,7 @@
 """One pass of a screen's cells through the latents and the predictor, which leaves all that the tables need."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -33,7 +34,7 @@ class Stages:
 
     def latents(self, x: np.ndarray, depth: np.ndarray) -> np.ndarray:
         genes = self.preprocessor.latent_genes
-        seen = x if len(genes) == x.shape[1] else x.take(genes, axis=1)
+        seen = x[:, : len(genes)] if genes[-1] == len(genes) - 1 else x.take(genes, axis=1)
         return self.representation.encoder(seen, depth).astype(np.float32)
 
     def __call__(self, x: np.ndarray, depth: np.ndarray, fold: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -81,30 +82,33 @@ class _Encoder:
     #: The mean genes of the screen's controls.
     usual: np.ndarray
 
-    def _without_own_targets(self, x: np.ndarray, is_targeted: sparse.csr_array) -> np.ndarray:
-        """A target's own transcript counts as missing, and gets the value that the cell's other genes imply."""
-        cell, gene = is_targeted.nonzero()
-        genes, position = np.unique(gene, return_inverse=True)
+    @cached_property
+    def _factor_weights(self) -> np.ndarray:
+        """From centred genes to the decoder's factors."""
         decoder = self.stages.representation.decoder
-        weights = decoder.precision_times(genes[:, None] == np.arange(x.shape[1]))
-        weights = (weights / decoder.precision_diagonal[genes, None]).astype(np.float32)
-        filled = x.copy()
-        filled[cell, gene] -= np.einsum("ij,ij->i", (x - self.usual)[cell], weights[position])
-        return filled
+        return decoder.precision_times(decoder.loadings.T).T.astype(np.float32)
+
+    def _own_residuals(self, x: np.ndarray, is_targeted: sparse.csr_array) -> sparse.coo_array:
+        """(cells, genes): how far each targeted transcript lies from what the cell's other genes imply."""
+        (cell, gene), decoder = is_targeted.nonzero(), self.stages.representation.decoder
+        factors = x @ self._factor_weights - self.usual @ self._factor_weights
+        beyond = x[cell, gene] - self.usual[gene] - np.einsum("ij,ij->i", factors[cell], decoder.loadings[gene])
+        residual = beyond / (decoder.own_variance * decoder.precision_diagonal)[gene]
+        return sparse.coo_array((residual.astype(np.float32), (cell, gene)), x.shape)
 
     def __call__(self, chunk: Chunk) -> dict[str, Any]:
         """The arrays of `Encoded`, with the own transcript as the only artefact; and some to find the others by."""
         x, fold = self.stages.representation.decoder.fill(chunk.x, self.is_present), self.fold[chunk.rows]
         latents, score, left_out_score = self.stages(x, chunk.depth, fold)
-        summary, artefacts = (
-            x @ self.summary_axes,
-            np.zeros((len(x), latents.shape[1] + 2 * score.shape[1]), np.float32),
-        )
+        summary = x @ self.summary_axes
+        artefacts = np.zeros((len(x), latents.shape[1] + 2 * score.shape[1]), np.float32)
         is_targeted = self.targeted[self.codes[chunk.rows]]
         if len(own := np.flatnonzero(np.diff(is_targeted.indptr))):
-            filled = self._without_own_targets(x[own], is_targeted[own])
+            # A target's own transcript counts as missing, and is filled in.
+            residuals = self._own_residuals(filled := x[own], is_targeted[own])
+            filled[residuals.coords] -= residuals.data
             their_latents, _, their_score = self.stages(filled, chunk.depth[own], fold[own])
-            summary[own] = filled @ self.summary_axes
+            summary[own] -= residuals.tocsr() @ self.summary_axes
             artefacts[own] = np.hstack(
                 [latents[own] - their_latents, left_out_score[own] - their_score, 0 * their_score]
             )
