@@ -80,7 +80,8 @@ class Columns:
 
     def called(self, name: str) -> list[int]:
         """The columns that have this id or symbol."""
-        return sorted({int(j) for index in self._indexes if name in index for j in index.get_indexer_for([name])})
+        places = (index.get_loc(name) for index in self._indexes if name in index)
+        return sorted({int(j) for place in places for j in np.atleast_1d(np.arange(len(self.ids))[place])})
 
     def among(self, names: Iterable[str]) -> np.ndarray:
         wanted = list(names)

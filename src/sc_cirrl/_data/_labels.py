@@ -210,9 +210,9 @@ class Labelling:
         names = np.array([self.control_name, *names], dtype=object)
         return Labels(code[pair_codes], names, target_names[used], carries[:, used].sorted_indices())
 
-    def read(self, screen: Screen) -> Labels:
-        targets = screen.obs(self.target_key, "target_key") if self.target_key else None
-        return self.parse(screen.obs(self.env_key, "env_key"), targets)
+    def read(self, screen: Screen, step: int = 1) -> Labels:
+        targets = screen.obs(self.target_key, "target_key").iloc[::step] if self.target_key else None
+        return self.parse(screen.obs(self.env_key, "env_key").iloc[::step], targets)
 
     def _present(self, screen: Screen) -> list[set[str]]:
         """The labels in each label column, with a word that is only repeated (`ctrl+ctrl`) counted as that word."""
@@ -250,7 +250,7 @@ class Labelling:
             raise ValueError(f"Several labels could be the controls: {listing(candidates)}. Name them with `control=`.")
         if candidates:
             return replace(self, control=candidates)
-        found = self.read(screen)
+        found = self.read(screen, step=1 + screen.adata.n_obs // 10_000)
         if 2 * found.sizes()[np.diff(found.carries.indptr) > 1].sum() > found.sizes().sum():
             return replace(self, control=[name for name in found.target_names if is_usual_control(name)])
         largest = screen.obs(self.env_key, "env_key").value_counts().index
