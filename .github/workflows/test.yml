@@ -23,6 +23,7 @@ jobs:
           - versions: oldest
             conda: python=3.11 pytorch-cpu=2.4 numpy=2.0
             pip: -c oldest.txt -e ".[test,mudata]"
+            pytest: -W ignore::DeprecationWarning # old libraries use what newer ones of their own have deprecated
           - versions: newest # without mudata, which holds anndata back
             conda: python=3.13 pytorch-cpu
             pip: -e ".[test]"
@@ -43,4 +44,4 @@ jobs:
       - run: pip install ${{ matrix.pip }}
       - if: matrix.versions == 'pinned'
         run: ruff check . && ruff format --check . && mypy && sphinx-build -q -W docs docs/_build/html
-      - run: pytest -q -n auto
+      - run: pytest -q -n auto ${{ matrix.pytest }}

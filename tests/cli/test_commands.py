@@ -104,6 +104,7 @@ def test_a_fit_without_a_response_writes_what_the_functions_give(counts, tmp_pat
 def test_effects_are_given_in_each_context(screen, tmp_path):
     assert run("fit", screen, *FIT, "--groupby", "batch", "--n-folds", 0, "--out", tmp_path) == 0
     assert pd.read_csv(tmp_path / "effects.csv").groupby("group").size().tolist() == [12, 12]
+    assert "could not" not in report(tmp_path)
 
 
 @pytest.mark.parametrize(("module", "name"), [(pl, "perturbations"), (_report, "_parts_of"), (get, "gene_effects")])

@@ -1,6 +1,5 @@
 """The commands, each a few calls to the public functions; what surrounds them; and how a fault becomes a status."""
 
-import gc
 import logging
 import signal
 import sys
@@ -256,10 +255,7 @@ def demo(*, out: Path = Path("demo"), overwrite: bool = False) -> None:
     print(table.rename_axis(None).to_string(float_format="{:.2f}".format, col_space=9))
 
 
-def main(arguments: list[str] | None = None) -> int:
-    """Run a command. A fault in the input gives one line and exit status 1; a wrong argument, status 2."""
-    if arguments is None:  # the process is ours, and need not search its libraries for garbage again and again
-        gc.freeze()
+def run_command(arguments: list[str] | None) -> int:
     import matplotlib
 
     matplotlib.use("agg")

@@ -18,7 +18,7 @@ from sc_cirrl._utils._files import replacing
 from sc_cirrl._utils._messages import logger
 from sc_cirrl.cli._results import FDR, Findings, flat, reason
 
-_MAX_ROWS = 30
+_MAX_ROWS, _MAX_DRAWN = 30, 50
 #: Up to this many responses, each gets plots of its own.
 _FEW = 3
 
@@ -58,17 +58,29 @@ def _fold_changes(found: Findings, hits: pd.DataFrame) -> Part:
     return Part("Which genes each perturbation changes", text, plots, others.drop(columns="is_own_gene"))
 
 
+def _strongest(found: Findings) -> pd.DataFrame:
+    """The perturbations that change the cells' state."""
+    table = found.tables["perturbations"]
+    return table[table["padj"] < FDR].sort_values("distance", ascending=False)
+
+
+def _plot_of_strongest(plot: Callable, found: Findings) -> partial:
+    """The other perturbations would be blank, and would crowd out the names."""
+    names = list(_strongest(found)["perturbation"].head(_MAX_DRAWN)) if "perturbations" in found.tables else []
+    return partial(plot, found.data, groups=names if len(names) > 1 else None, key=found.key, **found.grouping)
+
+
 def _programs(found: Findings, _: pd.DataFrame) -> Part:
     text = "A program is a set of genes that rise and fall together. programs.csv has every gene's weight in each."
-    return Part("Through which programs", [text], [partial(pl.programs, found.data, key=found.key, **found.grouping)])
+    return Part("Through which programs", [text], [_plot_of_strongest(pl.programs, found)])
 
 
 def _escapes(found: Findings, _: pd.DataFrame) -> Part:
-    table = found.tables["perturbations"].query(f"padj < {FDR}").sort_values("distance", ascending=False)
+    table = _strongest(found) if "perturbations" in found.tables else pd.DataFrame()
     text = (
-        "A cell that carries a guide may still be like the controls. This is the share of such cells in each "
-        "perturbation that changes the cells' state, strongest first; in a weak one it is near 1, whether or not the "
-        f"guide cut. escapes.csv has each cell's probability.{_first_rows(table, 'perturbations')}"
+        "A cell that carries a guide may still be like the controls. The table has the share of such cells, for the "
+        "perturbations that move the cells' state most. A weak perturbation's share is high even if its guide worked. "
+        "escapes.csv has each cell's probability."
     )
     return Part("Which cells escaped", [text], table=table.filter(["perturbation", "n_cells", "distance", "escaped"]))
 
@@ -83,6 +95,8 @@ def _effects(found: Findings, effects: pd.DataFrame) -> Part:
         "An effect is the perturbation's mean response less the controls', with a 90% interval. Where no cell was "
         "measured (n_measured), it is predicted from the cells' genes, and the interval includes the model's error.",
     ]
+    if hits["unlike_training"].any():
+        text.append("unlike_training marks cells that are unlike any in training, where predictions are less sure.")
     shown = hits.drop(columns=["pvalue", "predicted", "observed", "explained", "unexplained"])
     title = f"Which perturbations change {found.responses[0] if is_one else 'the responses'}"
     return Part(title, text, [partial(pl.effects, effects)], shown)
@@ -94,9 +108,9 @@ def _map(found: Findings, perturbations: pd.DataFrame) -> Part:
         return Part(title, ["A map needs controls and at least two perturbations."])
     text = (
         f"{(padj < FDR).sum():,} of {len(padj):,} perturbations move the cells' state away from the controls'. "
-        "Those that move it in one direction form a block. perturbations.csv has each one's distance."
+        f"Up to {_MAX_DRAWN} of them are drawn, and those that move it alike form a block. perturbations.csv has all."
     )
-    return Part(title, [text], [partial(pl.perturbations, found.data, key=found.key, **found.grouping)])
+    return Part(title, [text], [_plot_of_strongest(pl.perturbations, found)])
 
 
 def _accuracy(_: Findings, responses: pd.DataFrame) -> Part:
@@ -111,6 +125,17 @@ def _accuracy(_: Findings, responses: pd.DataFrame) -> Part:
     ]
     shown = table.filter(["response", "n_targets", "left_out_mse", "mse_of_mean", "gain", "beats_mean", "risk_bound"])
     return Part("How well each cell is predicted", text, table=shown)
+
+
+def _one_response(found: Findings, response: str) -> Part:
+    part, functions = Part(f"{response}: the genes that predict it", is_detail=True), [pl.gene_effects]
+    if (errors := found.tables.get("errors")) is not None and len(errors := errors[errors["response"] == response]):
+        part.title += ", and the error in each perturbation"
+        part.table = errors.sort_values("mse", ascending=False).drop(columns="response")
+        if not errors["split"].isin(["control", "train"]).all():  # the plot sets new cells beside the training ones
+            functions.append(pl.ood_mse)
+    part.plots = [partial(function, found.data, response=response, key=found.key) for function in functions]
+    return part
 
 
 def _baselines(comparison: pd.DataFrame) -> Part:
@@ -142,12 +167,8 @@ def _parts_of(found: Findings) -> Iterator[Part]:
             yield part_of(found, found.tables[name])
         elif name in found.missing:
             yield Part(f"No {name}", [found.missing[name]])
-    measured = set(found.tables["errors"]["response"]) if "errors" in found.tables else set()
-    for response in found.responses if len(found.responses) <= _FEW else []:
-        functions = [pl.ood_mse] * (response in measured) + [pl.gene_effects]
-        plots = [partial(function, found.data, response=response, key=found.key) for function in functions]
-        title = f"{response}: {'errors by perturbation, and ' * (response in measured)}the genes that predict it"
-        yield Part(title, plots=plots, is_detail=True)
+    if len(found.responses) <= _FEW:
+        yield from (_one_response(found, response) for response in found.responses)
     facts = get.settings(found.data, key=found.key).to_dict()
     facts |= {f"No {name}.csv": why for name, why in found.missing.items() if name not in _PARTS}
     yield Part("What the fit found and chose", facts=facts, is_detail=True)
