@@ -120,9 +120,9 @@ class _CellVariance:
 
     @classmethod
     def of(cls, pooled: np.ndarray, rate: np.ndarray, depth: float, are_counts: bool) -> "_CellVariance":
-        linear = np.minimum(pooled / rate, 1 if are_counts else np.inf)
-        quadratic = np.maximum(pooled / rate - linear, 0) / rate / depth
-        return cls(linear.astype(np.float32), quadratic.astype(np.float32))
+        # A spread beyond the mean itself comes from a few cells in which the gene is on, and goes with their number.
+        quadratic = np.clip((pooled / rate - 1) / rate / depth, 0, 1) * are_counts
+        return cls((pooled / rate - quadratic * rate * depth).astype(np.float32), quadratic.astype(np.float32))
 
     def per_count(self, rate: np.ndarray, depth: np.ndarray | float) -> np.ndarray:
         return self.linear + self.quadratic * rate * depth
@@ -179,23 +179,25 @@ class _Comparison:
         own = np.maximum(scatter, if_observed / 2)  # a few cells can be alike by chance
         of_reference = self.reference * of_cell(common, self.all_weighted)
         null = (if_null + _OWN_SHARE * (own - if_null)) / self.total + of_reference + between
-        if np.isfinite(design.replicate_dof):  # as wide as makes a normal's tail that of Student's t
-            student = difference**2 / null * (between / null) ** 2 / design.replicate_dof + 1e-9
-            null *= student / np.log1p(student)
+        # Few cells or replicates leave it uncertain. Widen it until a normal has the tail of Satterthwaite's t.
+        per_dof = _OWN_SHARE**2 / np.maximum(self.n_cells - 1, 1) + (between / null) ** 2 / design.replicate_dof
+        student = difference**2 / null * per_dof + 1e-9
+        null *= student / np.log1p(student)
 
         self.change[:, genes] = difference / expected
         self.null_variance[:, genes] = null / expected**2
         self.variance[:, genes] = (own / self.total + between + of_reference * (own_rate / common) ** 2) / expected**2
-        self.rate[genes], self.half_count[genes] = (
-            np.maximum(design.unperturbed(coef), least.min(axis=0)),
-            of_cell.linear / 2,
-        )
-        self.spread[genes] = np.sqrt(pooled / self.all_mean) / self.rate[genes]
+        self.rate[genes] = np.maximum(design.unperturbed(coef), least.min(axis=0))
+        self.half_count[genes] = 0.5 if self.are_counts else of_cell.linear / 2
+        usual = of_cell(np.median(common, axis=0), self.all_mean) / self.all_mean
+        self.spread[genes] = np.sqrt(usual) / self.rate[genes]
         residuals = self.sample[:, genes] - self.sampled_depth * (self.sampled_terms @ coef)
         sd = np.sqrt(self.sampled_depth * of_cell(mean, self.sampled_depth))
         self.sample[:, genes] = np.clip(residuals / np.where(sd > 0, sd, np.inf), -_MAX_RESIDUAL, _MAX_RESIDUAL)
-        weights = 1 / (if_null + if_observed)
-        parts = scatter * weights, if_observed * weights, np.broadcast_to(between / pooled * self.all_mean, own.shape)
+        weights = np.minimum(self.spread[genes], _MAX_RESIDUAL) ** 2 / (
+            if_null + if_observed
+        )  # scarce genes show depth
+        parts = scatter * weights, if_observed * weights, np.broadcast_to(between / usual, own.shape)
         return np.stack([part.sum(axis=1) for part in parts])
 
 

@@ -22,7 +22,8 @@ from sc_cirrl._fold_changes._priors import SCALES, direct_likelihood, direct_pos
 from sc_cirrl._fold_changes._rates import Observed
 from sc_cirrl._utils._cluster import n_threads, run_on_threads
 
-_Z90 = 1.6448536269514722
+#: A hit's `padj` is below this, and so its 90% interval leaves out 0.
+FDR, _Z90 = 0.05, 1.6448536269514722
 #: A block of perturbations takes its patterns from the other blocks.
 _MIN_BLOCKS, _PAIRS_IN_BLOCK = 16, 2**20
 #: No one gene sways a pattern by much more than this many standard errors.
@@ -56,8 +57,11 @@ class _Block:
         return self.observed.change[self.rows] / self.observed.spread - self.control_error
 
     def noise(self) -> np.ndarray:
-        share = np.maximum(1 - self.noise_removed / self.observed.noise[self.rows, None], 1e-3)
-        return self.observed.null_variance[self.rows] * share / self.observed.spread**2
+        typical, spread = self.observed.noise[self.rows, None], self.observed.spread
+        # Where the controls were low by chance, a group that is as low does not have their small variance.
+        least = typical * np.clip(self.control_error * spread, 0, 1)
+        noise = np.maximum(self.observed.null_variance[self.rows] / spread**2, least)
+        return noise * np.maximum(1 - self.noise_removed / typical, 1e-3)
 
     def regress(self, patterns: np.ndarray) -> np.ndarray:
         """Returns the log likelihood of the strengths' scale."""
@@ -165,7 +169,7 @@ def _row_adjusted(z: np.ndarray) -> np.ndarray:
     return np.minimum.accumulate(2 * ndtr(-edges) * z.shape[1] / ranks, axis=1).astype(np.float32).ravel()[bins]
 
 
-def _finish(block: _Block, scales: Scales) -> None:
+def _finish(block: _Block, scales: Scales, own_padj: sparse.csr_array) -> None:
     """Complete the second round, and write the layers over the block's arrays."""
     observed, rows, patterns, spread = block.observed, block.rows, block.regression.patterns, block.observed.spread
     share, variance = block.add_direct(scales)
@@ -182,7 +186,9 @@ def _finish(block: _Block, scales: Scales) -> None:
     reference = null_variance * (observed.reference_noise / observed.noise)[rows, None] / spread**2
     variance += share * reference
     size = np.abs(estimate)
-    padj = np.maximum(ndtr(-size / np.sqrt(variance)), _row_adjusted(size / np.sqrt(reference)))
+    from_controls = np.clip(size + np.sign(estimate) * block.control_error, 0, size)  # corrected or not
+    padj = np.maximum(ndtr(-size / np.sqrt(variance)), _row_adjusted(from_controls / np.sqrt(reference)))
+    padj[own] = own_padj[rows].toarray()[own]
 
     as_observed = (1 - share) * np.clip(estimate * change / (change**2 + 1e-20), 0, 1)
     sd = spread * np.sqrt(variance * (1 + as_observed * (observed.variance[rows] / null_variance - 1)))
@@ -195,8 +201,11 @@ def _finish(block: _Block, scales: Scales) -> None:
 
     block.estimate[:] = np.log2(ratio)
     block.residual[:] = np.log2(np.maximum(1 + explained * spread, np.minimum(ratio, 0.5)))
-    block.variance[:] = block.estimate - margin
-    observed.variance[rows] = block.estimate + margin
+    # The end nearer to 0 must agree with the test, which takes the variance under no change.
+    size = np.abs(block.estimate)
+    inner = np.where(padj < FDR, np.minimum(margin, 0.99 * size), np.maximum(margin, size))
+    block.variance[:] = block.estimate - np.where(ratio > 1, inner, margin)
+    observed.variance[rows] = block.estimate + np.where(ratio > 1, margin, inner)
     observed.change[rows] = np.log2(np.where(observed.change[rows] > -1, 1 + observed.change[rows], if_none))
     null_variance[:] = np.where(observed.is_detected, padj, 1)
 
@@ -208,6 +217,7 @@ def shrink(observed: Observed, own: sparse.csr_array) -> dict[str, np.ndarray]:
     """
     shape, pairs = observed.change.shape, own.nonzero()
     own_pvalues = 2 * ndtr(-np.abs(observed.change[pairs]) / np.sqrt(observed.null_variance[pairs]))
+    own_padj = sparse.csr_array((adjusted(own_pvalues), pairs), shape)
     estimate, explained, low = work = [np.empty(shape, np.float32) for _ in range(3)]
     n_blocks = min(shape[0], max(_MIN_BLOCKS, estimate.size // _PAIRS_IN_BLOCK))
     blocks = [_Block(observed, own, work, slice(start, None, n_blocks)) for start in range(n_blocks)]
@@ -215,8 +225,7 @@ def shrink(observed: Observed, own: sparse.csr_array) -> dict[str, np.ndarray]:
     _correct_controls(blocks)
     scales = _fit(blocks, lambda _: observed.programs, np.ones(shape[1], np.float32))
     scales = _fit(blocks, _with_shared(blocks, scales, estimate), scales[1])
-    _each(lambda block: _finish(block, scales), blocks)
-    observed.null_variance[pairs] = adjusted(own_pvalues)
+    _each(lambda block: _finish(block, scales, own_padj), blocks)
     return {
         "log2_fold_change": estimate,
         "low": low,

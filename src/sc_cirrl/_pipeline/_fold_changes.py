@@ -13,12 +13,10 @@ from scipy import sparse
 from sc_cirrl._comparison import MIN_TESTED_CELLS, Design, adjusted, pvalue_of_differing
 from sc_cirrl._data import AllGenes
 from sc_cirrl._data._labels import joined
-from sc_cirrl._fold_changes import Observed, Sums, Tally, observe, shrink
+from sc_cirrl._fold_changes import FDR, Observed, Sums, Tally, observe, shrink
 from sc_cirrl._pipeline._comparing import Compared
 from sc_cirrl._utils._memory import require_memory
 from sc_cirrl._utils._messages import listing
-
-FDR = 0.05
 
 
 def _tally(tallies: list[Tally], rows: np.ndarray, values: Any, depth: np.ndarray) -> tuple:
@@ -79,7 +77,7 @@ def fold_change_table(compared: Compared, genes: AllGenes) -> AnnData:
     own = sparse.csr_array(compared.targets @ genes.targeted(compared.labels.target_names), dtype=bool)
     contexts = list(_observe(genes, designs, compared))
     for observed, kept in zip(contexts, rows, strict=True):
-        observed.leave_out_of_depth(own[kept], getattr(genes, "in_depth", np.zeros(len(genes.names), bool)))
+        observed.leave_out_of_depth(own[kept], genes.in_depth)
     differs = {"padj_differs": _padj_differs(contexts, rows, [d.n_cells for d in wholes])} if is_grouped else {}
     parts = [shrink(observed, own[kept]) for observed, kept in zip(contexts, rows, strict=True)]
     layers = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]} if is_grouped else parts[0]

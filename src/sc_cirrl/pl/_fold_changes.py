@@ -118,5 +118,5 @@ def fold_changes(
     sizes = np.abs(table.to_numpy()[is_hit])
     draw_heat_map(canvas, table, limit=max(np.quantile(np.append(sizes, 0), 0.95), 0.25), legend="log2 fold change")
     rows, columns = np.nonzero(is_hit)
-    canvas.ax.scatter(columns, rows, s=2, c=INK, linewidths=0)
+    canvas.ax.scatter(columns, rows, s=6, c=INK, edgecolors="white", linewidths=0.4)
     return canvas.close(title)
