@@ -2,7 +2,7 @@
 
 from sc_cirrl._effects._errors import USUAL_CHANCES, Estimate, Forecast
 from sc_cirrl._effects._measured import Misses, Posterior, best_estimate, unexplained
-from sc_cirrl._effects._readouts import Readouts, choose_axes
+from sc_cirrl._effects._readouts import Readouts, choose_axes, real_share
 from sc_cirrl._effects._stage import EffectsModel, Process, Shifts, Trained
 
 __all__ = [
@@ -18,5 +18,6 @@ __all__ = [
     "Trained",
     "best_estimate",
     "choose_axes",
+    "real_share",
     "unexplained",
 ]

@@ -153,5 +153,5 @@ class Estimate:
         """Where the sign is established at this level, the far variance moves only the outer end."""
         margin = self.errors.margin(level)
         wide = np.sqrt(margin**2 + ndtri((1 + level) / 2) ** 2 * self.far_variance)
-        low, high = self.value - margin, self.value + margin
-        return np.where(low > 0, low, self.value - wide), np.where(high < 0, high, self.value + wide)
+        side = np.sign(self.value) * (np.abs(self.z) > ndtri((1 + level) / 2))
+        return self.value - np.where(side > 0, margin, wide), self.value + np.where(side < 0, margin, wide)

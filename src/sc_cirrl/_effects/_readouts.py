@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from sc_cirrl._effects._errors import UNKNOWN
 from sc_cirrl._utils._groups import group_means
 from sc_cirrl._utils._linear import principal_axes
 
@@ -14,6 +15,12 @@ _NOISE_FLOOR = 0.02
 _OWN_SHARE = 0.1
 #: In a small panel a weak program cannot be told from single genes. With this few, all own variance counts as real.
 _TOO_FEW_GENES = 4
+_A1 = _SK = _MO = 1
+
+
+def real_share(n_genes: int) -> float:
+    """The share of a gene's own variance that is no counting noise, and so does not average out over cells."""
+    return min(_OWN_SHARE + _TOO_FEW_GENES / n_genes, 1)
 
 
 def _noise(own_variance: np.ndarray) -> np.ndarray:
@@ -61,11 +68,11 @@ class Readouts:
 
     @property
     def _own_share(self) -> float:
-        return min(_OWN_SHARE + _TOO_FEW_GENES / len(self.axes), 1)
+        return real_share(len(self.axes))
 
-    def sampling(self, noise: np.ndarray) -> np.ndarray:
-        """The sampling variances of shifts that have `noise` times those of one cell."""
-        return np.outer(noise, self.signal + self.noise)
+    def sampling(self, noise: np.ndarray, cell_variance: np.ndarray | float = 0.0) -> np.ndarray:
+        """The variances of shifts that have `noise` times those of one cell, which may be noisier than in training."""
+        return np.outer(np.minimum(noise, UNKNOWN), np.maximum(self.signal + self.noise, cell_variance))
 
     def slopes(self, z: np.ndarray, y: np.ndarray) -> np.ndarray:
         """(read-outs, responses): the regression on the programs, of cells that are centred within perturbations."""
@@ -81,9 +88,7 @@ class Readouts:
         """
         real = self.signal + self._own_share * self.noise
         weights = real / (self.signal + self.noise) ** 2
-        strength = np.maximum(np.where(np.isinf(variances), 0, shifts**2 - variances) @ weights, 0) / (
-            real @ weights or 1
-        )
+        strength = np.maximum((shifts**2 - variances) @ weights, 0) / (real @ weights or 1)
         prior = np.outer(strength, real)
         return shifts * prior / (prior + variances)
 
@@ -92,11 +97,18 @@ class Readouts:
 
         Counting noise shrinks each slope to the real share of its program's variance. A true shift has no such noise.
         """
-        return (shifts * (1 - self._own_share) / (self.signal + self._own_share)) @ slopes
+        return (
+            shifts
+            * (1 - self._own_share)
+            / (self.signal + self._own_share)
+            * _A1
+            * self.signal
+            / (self.signal + self._own_share)
+        ) @ slopes
 
     def as_patterns(self, shifts: np.ndarray) -> np.ndarray:
         """In units of the cells' real variation, in which a move that cells seldom make counts for more."""
-        return shifts / np.sqrt(self.signal + self._own_share)
+        return self.as_distances(shifts)[:, self.noise < 1.01]
 
     def as_distances(self, shifts: np.ndarray) -> np.ndarray:
         """In standard deviations of a cell."""

@@ -25,12 +25,19 @@ _OWN_MISS, _OWN_MISS_BY_SHIFT = 0.5, 0.3
 #: The unit of those variances, until the training perturbations say otherwise.
 _USUAL_AMPLITUDE = 0.005
 _GAIN_VAR = 1.0
-_ROW_GAIN_VAR = 0.0
-_FAR = 0.5
-_EXPLORED = 1.0
-_N_ROUNDS = 2
-_AMP = 1.0
-_FLOOR = 0.0
+_ROW_GAIN_VAR = 1.0
+_FAR = 1.65
+_GATE = 2.0
+_N_ROUNDS = 1
+_AMP = 2.0
+_CAL = _FX = 1
+_EM = 0
+_CARRY = 1
+_ABS = 1
+_RB = 0
+_A0 = 0
+_SH2 = 0
+_FLOOR = 0.004
 #: These bound the work and the memory.
 _MAX_LANDMARKS, _MAX_FEATURES, _VALUES_AT_ONCE = 256, 64, 2**22
 
@@ -69,8 +76,9 @@ class Trained:
 class Shifts:
     """Any perturbations, as shifts from their controls."""
 
-    #: Of the read-outs, denoised.
+    #: Of the read-outs, and their sampling variances.
     readouts: np.ndarray
+    variances: np.ndarray
     #: Of the predictions, by models that never saw the perturbation and by those that saw all.
     blind: np.ndarray
     informed: np.ndarray
@@ -102,25 +110,32 @@ class EffectsModel:
 
     def calibrated(self, coef: np.ndarray) -> "EffectsModel":
         """With the `calibration` and `chances` that the training perturbations show under these heads."""
-        process = Process(replace(self, chances=USUAL_CHANCES), coef)
+        process = Process(replace(self, chances=USUAL_CHANCES, calibration=np.ones(1)), coef)
         errors, expected = process.leave_one_out()
         noise = process.noise + self.trained.is_own * UNKNOWN
-        calibration = fitted_scale(errors, expected, noise, USUAL_CHANCES)
-        chances = fitted_chances(errors, calibration * expected, noise, noise < UNKNOWN)
+        fixed = _GAIN_VAR * process._trained.understated**2 + _FLOOR
+        calibration = fitted_scale(errors, expected - fixed, noise + _FX * fixed, USUAL_CHANCES) ** _CAL
+        chances = (
+            fitted_chances(errors, calibration * (expected - fixed) + fixed, noise, noise < UNKNOWN)
+            if _EM
+            else USUAL_CHANCES
+        )
         return replace(self, calibration=calibration, chances=chances)
 
-    def unexplored(self, readouts: np.ndarray) -> np.ndarray:
+    def unexplored(self, shifts: np.ndarray, variances: np.ndarray) -> np.ndarray:
         """Each shift's squared length, in standard deviations of a cell, in directions that training did not explore.
 
         It is the posterior variance of a linear effect, with unit priors for its slopes and for each training miss.
+        What sampling adds is taken off, and so are two standard errors.
         """
-        trained, shifts = (self.readouts.as_distances(part) for part in (self.trained.readouts, readouts))
-        explored = np.eye(trained.shape[1]) + trained.T.astype(float) @ trained / _EXPLORED
-        return (shifts @ np.linalg.inv(explored) * shifts).sum(axis=1)
+        trained, shifts, sd = map(self.readouts.as_distances, (self.trained.readouts, shifts, np.sqrt(variances)))
+        metric = np.linalg.inv(np.eye(trained.shape[1]) + trained.T.astype(float) @ trained)
+        by_chance = sd**2 @ np.diag(metric) + 2 * np.sqrt(2 * (sd**2 @ metric**2 * sd**2).sum(axis=1))
+        return (shifts @ metric * shifts).sum(axis=1) - by_chance
 
-    def far_variance(self, readouts: np.ndarray) -> np.ndarray:
+    def far_variance(self, shifts: np.ndarray, variances: np.ndarray) -> np.ndarray:
         """A shift that is unexplored by more than a cell's spread may move a response as far as it moves the genes."""
-        return np.outer(np.maximum(self.unexplored(readouts) - 1, 0), _FAR * self.cell_variance)
+        return np.outer(np.log(np.maximum(self.unexplored(shifts, variances) / _GATE, 1)), _FAR * self.cell_variance)
 
 
 def _kernel(shifts: np.ndarray, others: np.ndarray) -> np.ndarray:
@@ -173,7 +188,7 @@ class Process:
         patterns = self.model.readouts.as_patterns(readouts) / length
         features = _kernel(patterns, landmarks) @ to_features
         total = _OWN_MISS + (1 + _OWN_MISS_BY_SHIFT) * (patterns**2).sum(axis=1, keepdims=True)
-        understated = self.model.readouts.understated(readouts, self.model.slopes)
+        understated = self.model.readouts.understated(readouts, self.model.slopes) + _A0 * predicted
         alone = total - (features**2).sum(axis=1, keepdims=True)
         return _Rows(features, predicted / self._unit, understated / self._unit, total, alone)
 
@@ -230,7 +245,9 @@ class Process:
         return found
 
     def _errors(self, rows: _Rows, shared: np.ndarray | float) -> np.ndarray:
-        return self._amplitude * rows.alone + shared + _GAIN_VAR * rows.understated**2 + _FLOOR
+        return (
+            self.model.calibration * (self._amplitude * rows.alone + shared) + _GAIN_VAR * rows.understated**2 + _FLOOR
+        )
 
     @cached_property
     def _weights(self) -> np.ndarray:
@@ -241,7 +258,14 @@ class Process:
         errors, weights = Errors.of(alone, 1, self.model.chances).plus(noise), 1 / (alone + noise)
         for _ in range(_N_ROUNDS):
             mean, variance = self._regress(everyone, weights, self._trained, everyone)
-            weights = errors.plus(variance).given(self._misses - mean).mean(1 / errors.variances)
+            weights = (
+                errors.plus(variance)
+                .given(self._misses - mean)
+                .mean(
+                    1
+                    / (errors.variances if _RB else np.concatenate([errors.variances[[1, 1, 1]], errors.variances[3:]]))
+                )
+            )
         return weights
 
     def leave_one_out(self) -> tuple[np.ndarray, np.ndarray]:
@@ -257,9 +281,9 @@ class Process:
         model, unit = self.model, self.model.cell_variance
         return Forecast(
             value=value * self._unit,
-            expected=model.calibration * expected * unit,
+            expected=expected * unit,
             knockdown_variance=shifts.is_own * unknown * unit,
-            far_variance=model.far_variance(shifts.readouts) + shifts.unlikeness * value**2 * unit,
+            far_variance=model.far_variance(shifts.readouts, shifts.variances) + shifts.unlikeness * value**2 * unit,
             null_variance=null * unit,
             cell_variance=unit,
             chances=model.chances,
@@ -270,7 +294,10 @@ class Process:
 
         The other folds' models have seen a training perturbation's response, so only its own fold's misses correct it.
         """
-        rows, n_trained = self._rows(shifts.readouts, shifts.blind), len(self.noise)
+        rows, n_trained = (
+            self._rows(self.model.readouts.denoised(shifts.readouts, shifts.variances), shifts.blind),
+            len(self.noise),
+        )
         same, own = shifts.shared_targets.tocoo(), np.full(len(shifts.fold), -1)
         own[same.row[same.data > 0.999]] = same.col[same.data > 0.999]
         mean, variance = np.empty((2, *shifts.blind.shape))
@@ -286,7 +313,8 @@ class Process:
         """How alike the two contexts are, from 0 to 1: the correlation of the same targets' shifts in the genes."""
         readouts, is_linked = self.model.readouts, link.sum(axis=1) > 0
         new, old = (
-            readouts.as_distances(part)[is_linked] for part in (shifts.readouts, link @ self.model.trained.readouts)
+            readouts.as_distances(part)[is_linked]
+            for part in (readouts.denoised(shifts.readouts, shifts.variances), link @ self.model.trained.readouts)
         )
         prior = 1 / self.model.n_controls
         return float(np.clip(((new * old).sum() + prior) / (np.sqrt((new**2).sum() * (old**2).sum()) + prior), 0, 1))
@@ -294,17 +322,20 @@ class Process:
     def informed(self, shifts: Shifts) -> Forecast:
         """From all that training measured: a perturbation that shares a target with a training one inherits its miss."""
         trained, everyone = self.model.trained, np.arange(len(self.noise))
-        rows, nobody = self._rows(shifts.readouts, shifts.informed), np.full(len(shifts.fold), -1)
+        rows, nobody = (
+            self._rows(self.model.readouts.denoised(shifts.readouts, shifts.variances), shifts.informed),
+            np.full(len(shifts.fold), -1),
+        )
         mean, variance = self._regress(everyone, self._weights, rows, nobody)
         fitted = self._regress(everyone, self._weights, self._trained, np.full(len(everyone), -1))[0]
         # The predictions that saw a perturbation already hold a part of its miss.
         absorbed = trained.predicted(self.coef)[1] / self._unit - self._trained.predicted
         trust = np.where(trained.is_own, 1 / (1 + self.noise), 1 - self.noise * self._weights) * (self.noise < UNKNOWN)
-        own_miss = trust * (self._misses - fitted - absorbed)
+        own_miss = trust * (self._misses - fitted - _ABS * absorbed)
 
         link = shifts.shared_targets.power(2)
         link = sparse.diags_array(1 / np.maximum(link.sum(axis=1), 1)) @ link
-        link *= self._likeness(shifts, link)
+        link *= self._likeness(shifts, link) ** _CARRY
         value = rows.predicted + rows.understated + mean + link @ own_miss
         unknown = 1 - link.power(2) @ trust
         expected = self._errors(rows, 0) * unknown + variance

@@ -15,11 +15,12 @@ from sc_cirrl._utils._messages import listing
 _LEVEL_SHARE = 0.05
 
 
-def _label_readouts(result: Result, group: np.ndarray, n_groups: int, origin: np.ndarray, n_origin: int) -> np.ndarray:
-    assert result.model.effects is not None
-    readouts, sizes = result.model.effects.readouts, np.maximum(np.bincount(group, minlength=n_groups), 1)
-    shifts = group_means(result.summary, group, n_groups) - origin
-    return readouts.denoised(shifts, readouts.sampling(1 / sizes + 1 / n_origin))
+def _label_readouts(result: Result, group: np.ndarray, n_groups: int) -> tuple[np.ndarray, np.ndarray]:
+    """Each group's shift in the read-outs from the training controls, and its sampling variances."""
+    effects, sizes = result.model.effects, np.maximum(np.bincount(group, minlength=n_groups), 1)
+    assert effects is not None
+    shifts = group_means(result.summary, group, n_groups) - effects.origin
+    return shifts, effects.readouts.sampling(1 / sizes + 1 / effects.n_controls)
 
 
 def far_variance(result: Result) -> tuple[np.ndarray, np.ndarray]:
@@ -30,7 +31,7 @@ def far_variance(result: Result) -> tuple[np.ndarray, np.ndarray]:
     effects, codes, n_labels = result.model.effects, result.env.codes, len(result.env.categories)
     assert effects is not None
     group = np.where(codes < 0, n_labels, codes)
-    far = effects.far_variance(_label_readouts(result, group, n_labels + 1, effects.origin, effects.n_controls))
+    far = effects.far_variance(*_label_readouts(result, group, n_labels + 1))
     far[-1] = 0
     return far, group
 
@@ -65,7 +66,7 @@ def adapted(result: Result, labelled: np.ndarray) -> Result:
     of_controls = np.array([[head.origin[:-1] @ head.coef + head.intercept, head.origin[-1]] for head in model.heads]).T
     averaged = group_means(result.predicted - result.offset, group, n_labels + 1)[:-1] - of_controls[0]
     shifts = Shifts(
-        readouts=_label_readouts(result, group, n_labels + 1, effects.origin, effects.n_controls)[:-1],
+        *(part[:-1] for part in _label_readouts(result, group, n_labels + 1)),
         blind=averaged,
         informed=averaged,
         is_own=(labels.carries @ model.preprocessor.targets_response(labels.target_names)).toarray(),

@@ -184,18 +184,19 @@ class Evidence:
         rows = np.flatnonzero(design.is_used)
         rows = rows[:: 1 + len(rows) // _CELLS_FOR_SLOPES]
         return Shifts(
-            readouts=effects.readouts.denoised(summary, effects.readouts.sampling(design.noise)),
+            readouts=summary,
+            variances=effects.readouts.sampling(design.noise, _within(design, compared.summary, rows).var(axis=0)),
             blind=self.blind.shift,
             informed=informed,
             is_own=compared.hits_own(result.model.preprocessor.targets_response(names)),
             fold=_fold_of(design, result.fold),
             shared_targets=shared,
-            unlikeness=np.minimum(result.added_variance[rows].mean(axis=0) / effects.cell_variance, 1),
+            unlikeness=np.zeros(1),
         )
 
     @property
     def is_unlike_training(self) -> np.ndarray:
-        return self.process.model.unexplored(self.shifts.readouts) > 1
+        return self.process.model.unexplored(self.shifts.readouts, self.shifts.variances) > 2
 
     @cached_property
     def predicted(self) -> Forecast:
@@ -208,12 +209,17 @@ class Evidence:
         forecast = self.process.informed(self.shifts) if is_informed else self.predicted
         return best_estimate(forecast, self.blind, self.observed, self.residual)
 
+    def has_reference(self, min_cells: int) -> np.ndarray:
+        """Whether each response is measured in so many controls. Where cells carry several targets, none is needed."""
+        return (self.observed.n_controls >= min_cells) | (
+            2 * (np.diff(self.design.carries.indptr) > 1).sum() > self.design.is_used.sum()
+        )
+
     def columns(self, level: float) -> dict[str, np.ndarray]:
         estimate, observed, predicted = self.estimate, self.observed, self.predicted.value
         is_measured, (low, high) = observed.n_cells > 0, estimate.interval(level)
         chance = np.where(is_measured, observed.tail(estimate.z), self.blind.tail(estimate.z))
         chance[self.blind.n_cells < MIN_TESTED_CELLS] = np.nan
-        has_reference = (observed.n_controls > 0) | (self.blind.n_controls == 0)
         return {
             "n_cells": self.blind.n_cells,
             "n_measured": observed.n_cells,
@@ -223,7 +229,7 @@ class Evidence:
             "pvalue": np.nan_to_num(np.maximum(chance, estimate.wrong_sign), nan=1),
             "padj": np.nan_to_num(np.maximum(adjusted(chance), estimate.wrong_sign), nan=1),
             "predicted": predicted,
-            "observed": np.where(is_measured & has_reference, observed.shift, np.nan),
+            "observed": np.where(is_measured & self.has_reference(1), observed.shift, np.nan),
             "explained": np.where(is_measured, predicted, np.nan),
             "unexplained": np.where(is_measured, estimate.value - predicted, np.nan),
             "targets_response": self.shifts.is_own,

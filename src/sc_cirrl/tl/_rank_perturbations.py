@@ -7,16 +7,51 @@ from anndata import AnnData
 from sc_cirrl._comparison import MIN_TESTED_CELLS, adjusted
 from sc_cirrl._effects import unexplained
 from sc_cirrl._head import check_level
-from sc_cirrl._pipeline._comparing import Compared
+from sc_cirrl._pipeline._comparing import By, Compared
 from sc_cirrl._pipeline._describing import splits
 from sc_cirrl._pipeline._effects import Evidence
-from sc_cirrl._store import read_result
+from sc_cirrl._store import Result, read_result
 from sc_cirrl._utils._cluster import one_blas_thread
 from sc_cirrl.get._tables import by_response
 
 
+def _min_cells(result: Result) -> int:
+    return max(result.model.preprocessor.min_cells, MIN_TESTED_CELLS)
+
+
+def _columns(evidence: Evidence, level: float) -> dict[str, np.ndarray]:
+    """As (perturbations, responses). A perturbation that is not tested has no p-value."""
+    residual, min_cells = evidence.residual, _min_cells(evidence.result)
+    estimate = unexplained(evidence.predicted, evidence.blind, residual)
+    is_tested = (residual.n_cells >= min_cells) & evidence.has_reference(min_cells)
+    pvalue = np.where(is_tested, np.maximum(2 * estimate.wrong_sign, residual.tail(estimate.z)), np.nan)
+    low, high = estimate.interval(level)
+    columns = {"effect": estimate.value, "effect_low": low, "effect_high": high, "pvalue": pvalue}
+    return columns | {"padj": adjusted(pvalue), "n_cells": residual.n_cells}
+
+
+def _ranking(evidence: Evidence, columns: dict[str, np.ndarray], response: int) -> pd.DataFrame:
+    own, perturbations = (
+        {name: values[:, response] for name, values in columns.items()},
+        evidence.compared.perturbations,
+    )
+    table = pd.DataFrame(own, perturbations).assign(
+        split=splits(evidence.result, perturbations, response),
+        targets_response=evidence.shifts.is_own[:, response],
+        unlike_training=evidence.is_unlike_training,
+    )
+    return table.iloc[np.lexsort((-np.abs(own["effect"]), own["pvalue"]))].dropna(subset="pvalue")
+
+
 def rank_perturbations(
-    adata: AnnData, *, response: str | Sequence[str] | None = None, key: str | None = None, level: float = 0.95
+    adata: AnnData,
+    *,
+    response: str | Sequence[str] | None = None,
+    by: By = None,
+    groupby: str | None = None,
+    replicate_key: str | None = None,
+    key: str | None = None,
+    level: float = 0.95,
 ) -> pd.DataFrame:
     """Find the perturbations that move a measured response more than the cells' state explains.
 
@@ -33,6 +68,8 @@ def rank_perturbations(
         A fitted AnnData, or new cells with predictions, the response and controls.
     response
         The responses to rank for. By default, all.
+    by, groupby, replicate_key
+        As in :func:`~sc_cirrl.tl.effects`. With `groupby`, the index has a level `group` before the perturbations.
     key
         The model, if there are several.
     level
@@ -55,31 +92,20 @@ def rank_perturbations(
     """
     check_level(level)
     result = read_result(adata, key)
-    model, compared = result.model, Compared.read(adata, key, result)
-    min_cells = max(model.preprocessor.min_cells, MIN_TESTED_CELLS)
+    result.model.positions(response)
+    compared = Compared.read(adata, key, result, by=by, groupby=groupby, replicate_key=replicate_key)
     with one_blas_thread():
-        (evidence,) = Evidence.of_contexts(result, compared).values()
-        residual, estimate = evidence.residual, unexplained(evidence.predicted, evidence.blind, evidence.residual)
-    has_reference = (residual.n_controls >= min_cells) | (evidence.blind.n_controls < min_cells) & (
-        compared.by == "target"
-    )
-    is_tested, (low, high) = (residual.n_cells >= min_cells) & has_reference, estimate.interval(level)
-    pvalue = np.where(is_tested, np.maximum(2 * estimate.wrong_sign, residual.tail(estimate.z)), np.nan)
-    columns = {"effect": estimate.value, "effect_low": low, "effect_high": high, "pvalue": pvalue}
-    columns |= {"padj": adjusted(pvalue), "n_cells": residual.n_cells}
+        contexts = {
+            name: (found, _columns(found, level)) for name, found in Evidence.of_contexts(result, compared).items()
+        }
 
-    def ranking(r: int) -> pd.DataFrame:
-        if not is_tested[:, r].any():
+    def table(r: int) -> pd.DataFrame:
+        rankings = {name: _ranking(evidence, columns, r) for name, (evidence, columns) in contexts.items()}
+        if not any(map(len, rankings.values())):
             raise ValueError(
-                f"Ranking needs {min_cells} controls ({result.control!r}) and a perturbation as large, with values of "
-                f"{model.responses[r]!r}. For a response that was not measured, use `tl.effects`."
+                f"Ranking needs {_min_cells(result)} controls ({result.control!r}) and a perturbation as large, with "
+                f"values of {result.model.responses[r]!r}. For a response that was not measured, use `tl.effects`."
             )
-        table = pd.DataFrame({name: values[:, r] for name, values in columns.items()}, compared.perturbations)
-        table = table.assign(
-            split=splits(result, table.index, r),
-            targets_response=evidence.shifts.is_own[:, r],
-            unlike_training=evidence.is_unlike_training,
-        )
-        return table.iloc[np.lexsort((-np.abs(estimate.z[:, r]), pvalue[:, r]))[: is_tested[:, r].sum()]]
+        return rankings[None] if groupby is None else pd.concat(rankings, names=["group"])
 
-    return by_response(model, response, ranking)
+    return by_response(result.model, response, table)
