@@ -78,7 +78,7 @@ def test_a_change_through_a_program_is_explained_and_beats_the_plain_one(mixed):
     errors = {layer: ((result.to_df(layer) - truth) ** 2).mean(axis=None) for layer in (None, "explained", "observed")}
     assert max(errors[None], errors["explained"]) < 0.15 * errors["observed"]
     is_hit = result.layers["padj"] < 0.05
-    assert is_hit[truth != 0].mean() > 0.7 and (truth[is_hit] == 0).mean() < 0.05
+    assert is_hit[1:][truth[1:] != 0].mean() > 0.8 and (truth[is_hit] == 0).mean() < 0.05
 
 
 def test_intervals_cover_the_truth():

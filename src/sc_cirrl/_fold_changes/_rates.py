@@ -206,9 +206,8 @@ def observe(design: Design, sums: Sums, depth: np.ndarray, latents: np.ndarray, 
     rates = _Comparison(design, sums, np.where(design.is_used, depth, 0), are_counts)
     is_detected, step = sums.totals[design.n_perturbations].real > 0, max(_PAIRS_AT_ONCE // len(sums.totals), 16)
     scatter, if_observed, between = np.sum(list(in_blocks(rates.compare, np.arange(len(is_detected)), step)), axis=0)
-    # Cells that scatter more in all genes, as shallow ones do once normalised, count fully and not by `_OWN_SHARE`.
-    excess = np.maximum(scatter / np.maximum(if_observed, 1e-30), 1)
-    rates.null_variance *= (excess / (1 + _OWN_SHARE * (excess - 1)))[:, None]
+    if not are_counts:  # normalising hid the depth, but shallow cells still scatter more in all genes
+        rates.null_variance *= np.maximum(scatter / np.maximum(if_observed, 1e-30), 1)[:, None]
 
     between /= max(is_detected.sum(), 1)
     of_reference, sampled = rates.reference[:, 0] * rates.all_weighted, latents[sums.tally.is_sampled]
