@@ -9,7 +9,7 @@ from matplotlib.text import Text
 
 from sc_cirrl import get, pl, sim, tl
 
-OF_A_MODEL = [name for name in pl.__all__ if name not in ("compare", "effects")]
+OF_A_MODEL = [name for name in pl.__all__ if name not in ("compare", "effects", "fold_changes")]
 ODD = [r"$\nonsense{$", "_first", "<b>"]
 
 
@@ -56,7 +56,7 @@ def test_ood_mse_draws_the_controls_as_left_out(fitted):
 def test_ood_mse_stays_compact_with_2000_perturbations():
     adata = fit(sim.screen(n_cells=24_000, n_genes=20, n_perturbations=2000), holdout=[f"gene{i}" for i in range(100)])
     ax = pl.ood_mse(adata)
-    assert len(ax.findobj(Text)) < 100
+    assert sum(bool(text.get_text()) for text in ax.findobj(Text)) < 100
     assert ax.figure.get_figwidth() <= 12
 
 

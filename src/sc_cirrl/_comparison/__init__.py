@@ -1,7 +1,16 @@
 """The one comparison of perturbed cells with the controls, which serves effects, the map and fold changes."""
 
 from sc_cirrl._comparison._contrast import MIN_TESTED_CELLS, Contrast, adjusted, compare, pvalue_of_differing
-from sc_cirrl._comparison._depth import DepthCurve
+from sc_cirrl._comparison._depth import DepthCurve, n_thinned_cells
 from sc_cirrl._comparison._design import Design
 
-__all__ = ["MIN_TESTED_CELLS", "Contrast", "DepthCurve", "Design", "adjusted", "compare", "pvalue_of_differing"]
+__all__ = [
+    "MIN_TESTED_CELLS",
+    "Contrast",
+    "DepthCurve",
+    "Design",
+    "adjusted",
+    "compare",
+    "n_thinned_cells",
+    "pvalue_of_differing",
+]

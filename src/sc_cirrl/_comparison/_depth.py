@@ -10,6 +10,18 @@ from dataclasses import dataclass
 import numpy as np
 
 _DEGREE = 3
+_MIN_THINNED = 1000
+
+
+def n_thinned_cells(log_depth: np.ndarray, group: np.ndarray) -> int:
+    """How many cells to thin, so that the curve's error adds little to that of any group's mean.
+
+    Over a gap in log depth, a curve from N cells errs by about 2.5 gap² / N of a cell's variance. A group's mean errs
+    by 1 / n of it, and the first is kept to an eighth of the second.
+    """
+    sizes = np.maximum(np.bincount(group), 1)
+    gaps = np.bincount(group, log_depth - log_depth.mean()) / sizes
+    return int(max(_MIN_THINNED, 20 * (sizes * gaps**2).max()))
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from sc_cirrl._comparison import DepthCurve
+from sc_cirrl._comparison import DepthCurve, n_thinned_cells
 from sc_cirrl._data import Chunk, Labels, Preprocessor, Stream, joined
 from sc_cirrl._latents import Representation
 from sc_cirrl._predictor import Predictor
@@ -20,8 +20,8 @@ from sc_cirrl._utils._memory import require_memory
 _BYTES_PER_VALUE, _BYTES_PER_CELL = 64, 600
 #: This many cells show what the screen is like unperturbed. They lie in a few runs, so that little of a file is read.
 _REFERENCE_CELLS, _N_RUNS = 3000, 8
-#: If they are fewer, they are thinned up to this many times.
-_MAX_THINNINGS = 3
+#: Thinning the same cells more often than this tells little more.
+_MAX_THINNINGS = 8
 
 
 @dataclass(frozen=True)
@@ -167,9 +167,14 @@ class Pass:
 
     def _remove_depth(self, arrays: dict[str, np.ndarray], encoder: _Encoder, rows: np.ndarray) -> None:
         """Count what depth alone does among the artefacts, as thinning these cells shows it."""
-        streams = map(self.stream.thinned, range(min(-(-_REFERENCE_CELLS // max(len(rows), 1)), _MAX_THINNINGS)))
+        if not (arrays["log_depth"].size and len(rows)):
+            return
+        is_counted = self.may_refer & arrays["is_usable"]
+        n_wanted = n_thinned_cells(arrays["log_depth"][is_counted, 0], self.labels.codes[is_counted] + 1)
+        rows = rows[np.linspace(0, len(rows) - 1, min(n_wanted, len(rows))).astype(int)]
+        streams = map(self.stream.thinned, range(min(round(n_wanted / len(rows)), _MAX_THINNINGS)))
         parts = [part for stream in streams if stream is not None for part in stream.map(encoder, rows)]
-        if not (parts and arrays["log_depth"].size and any(part["is_usable"].any() for part in parts)):
+        if not any(part["is_usable"].any() for part in parts):
             return
         thinned = {name: np.concatenate([part[name][part["is_usable"]] for part in parts]) for name in parts[0]}
         rows, depth = thinned["rows"], arrays["log_depth"][:, 0]

@@ -35,8 +35,8 @@ _ARRAYS = {
 }
 #: With one response, these are columns of `obs` too.
 _ONE_IN_OBS = ("predicted", "observed")
-#: Other tools' columns that hold only for the results beside which they were made.
-_DERIVED = ("{}_escape",)
+#: What `tl.escapes` adds. It holds only for the latents that it was made from.
+_ESCAPE = "{}_escape"
 _HALLMARKS = {"format_version", "params", "recipe", "history", "elbow", "environments"}
 _writing = Lock()
 
@@ -168,7 +168,7 @@ def _fields_without_slots(model: Model) -> list[str]:
 
 
 def _slots_of(key: str) -> list[str]:
-    return [slot.format(key) for slot in (*_LABELS, *_ARRAYS, *_DERIVED)]
+    return [slot.format(key) for slot in (*_LABELS, *_ARRAYS, _ESCAPE)]
 
 
 def check_writable(adata: AnnData, keys: list[str]) -> None:
@@ -189,6 +189,11 @@ def check_writable(adata: AnnData, keys: list[str]) -> None:
             raise ValueError(f"The key {key!r} would overwrite {listing(taken)}. Choose another `key_added`.")
 
 
+def _drop_column(adata: AnnData, name: str) -> None:
+    if name in adata.obs.columns:
+        del adata.obs[name]
+
+
 def _write_cells(adata: AnnData, key: str, result: Result) -> None:
     omitted, has_one = _fields_without_slots(result.model), len(result.model.responses) == 1
     for slot, field in (_LABELS | _ARRAYS).items():
@@ -199,7 +204,7 @@ def _write_cells(adata: AnnData, key: str, result: Result) -> None:
         elif has_one and field in _ONE_IN_OBS:
             adata.obs[name] = values[:, 0].astype(float)
         else:
-            adata.obs.drop(columns=name, errors="ignore", inplace=True)
+            _drop_column(adata, name)
             if slot in _ARRAYS and field not in omitted:
                 adata.obsm[name] = values.reshape(len(values), -1)
 
@@ -218,6 +223,6 @@ def write(adata: AnnData, results: Mapping[str, Result | Model], *, has_new_late
             adata.obs = in_memory(adata.obs)
         for key, item in results.items():
             if has_new_latents:
-                adata.obs.drop(columns=[slot.format(key) for slot in _DERIVED], errors="ignore", inplace=True)
+                _drop_column(adata, _ESCAPE.format(key))
             if isinstance(item, Result):
                 _write_cells(adata, key, item)
