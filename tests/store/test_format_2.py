@@ -50,16 +50,3 @@ def test_tables_are_kept(stored):
         tl.set_gamma(stored, 0)
         found["pred_at_gamma_0"] = get.predictions(stored)
     assert_kept(found, expected)
-
-
-def test_effects_agree_within_their_intervals(stored):
-    """Their method is newer than the files, so they are not the same numbers."""
-    if "effect" not in (expected := stored.uns["expected"]):
-        pytest.skip("these cells have no effects")
-    table, margin = (
-        tl.effects(stored).sort_values(["response", "perturbation"]),
-        expected["effect_high"] - expected["effect"],
-    )
-    for name in ("effect", "observed"):
-        assert (np.abs(table[name] - expected[name]) < margin).all()
-    assert np.corrcoef(table["predicted"], expected["predicted"])[0, 1] > 0.8

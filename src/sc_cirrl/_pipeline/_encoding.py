@@ -1,6 +1,6 @@
 """One pass of a screen's cells through the latents and the predictor, which leaves all that the tables need."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -10,7 +10,8 @@ from scipy import sparse
 
 from sc_cirrl._comparison import DepthCurve, n_thinned_cells
 from sc_cirrl._data import Chunk, Labels, Preprocessor, Stream, joined
-from sc_cirrl._latents import Representation
+from sc_cirrl._effects import real_share
+from sc_cirrl._latents import Decoder, Representation
 from sc_cirrl._predictor import Predictor
 from sc_cirrl._store import Encoded, Genes, Reading
 from sc_cirrl._utils._groups import members
@@ -83,14 +84,19 @@ class _Encoder:
     usual: np.ndarray
 
     @cached_property
+    def _decoder(self) -> Decoder:
+        """Without the counting noise, which a perturbation's mean lacks, and which would shrink what is filled in."""
+        decoder = self.stages.representation.decoder
+        return replace(decoder, own_variance=decoder.own_variance * real_share(len(decoder.mean)))
+
+    @cached_property
     def _factor_weights(self) -> np.ndarray:
         """From centred genes to the decoder's factors."""
-        decoder = self.stages.representation.decoder
-        return decoder.precision_times(decoder.loadings.T).T.astype(np.float32)
+        return self._decoder.precision_times(self._decoder.loadings.T).T.astype(np.float32)
 
     def _own_residuals(self, x: np.ndarray, is_targeted: sparse.csr_array) -> sparse.coo_array:
         """(cells, genes): how far each targeted transcript lies from what the cell's other genes imply."""
-        (cell, gene), decoder = is_targeted.nonzero(), self.stages.representation.decoder
+        (cell, gene), decoder = is_targeted.nonzero(), self._decoder
         factors = x @ self._factor_weights - self.usual @ self._factor_weights
         beyond = x[cell, gene] - self.usual[gene] - np.einsum("ij,ij->i", factors[cell], decoder.loadings[gene])
         residual = beyond / (decoder.own_variance * decoder.precision_diagonal)[gene]
