@@ -19,7 +19,7 @@ def test_counts_come_back_with_their_depth(counts, steps, depth_key):
     model, adata = prepared(counts, response="gene3", depth_key=depth_key).preprocessor, processed(counts, steps)
     genes, values, depth = read_all(adata, model)
     np.testing.assert_array_equal(values, counts[:, genes.names].X.toarray())
-    is_scarce = values.sum(axis=0) <= max(0.05, 3 / adata.n_vars) * values.sum()
+    is_scarce = values.sum(axis=0) <= 0.05 * values.sum()
     np.testing.assert_allclose(depth, counts.obs["size"] if depth_key else values[:, is_scarce].sum(axis=1))
     assert genes.are_counts
     assert genes.targeted(["sggene3"]).indices.tolist() == [list(genes.names).index("gene3")]
@@ -43,3 +43,13 @@ def test_other_values_are_refused_unless_raw_has_counts(counts):
         read_all(residuals, model)
     residuals.raw = counts
     np.testing.assert_array_equal(read_all(residuals[:, :9], model)[1], counts.X.toarray())
+
+
+def test_logs_of_a_few_abundant_genes_are_told_from_logs_of_fluorescence(counts):
+    model, rng, adata = prepared(counts).preprocessor, np.random.default_rng(0), counts[:, :10].copy()
+    rates = rng.poisson(np.linspace(20, 60, 10), (1500, 10)) / rng.uniform(0.5, 2, (1500, 1))
+    adata.X = np.log1p(rates)
+    np.testing.assert_allclose(read_all(adata, model)[1], rates, rtol=1e-5)
+    adata.X = rng.lognormal(4, 1, (1500, 10))
+    with pytest.raises(ValueError, match="fluorescence"):
+        read_all(processed(adata, "log"), model)

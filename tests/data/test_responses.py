@@ -110,7 +110,10 @@ def test_a_code_is_refused_in_held_out_cells_and_among_counts(counts):
 def test_a_rare_second_mode_is_data(counts):
     rng = np.random.default_rng(0)
     counts.obs["gfp"] = np.where(rng.random(1500) < 0.03, rng.lognormal(9, 0.3, 1500), rng.normal(100, 30, 1500))
-    np.testing.assert_array_equal(prepared(counts, response="gfp").sample.y[:, 0], counts.obs["gfp"])
+    counts.obs["dose"], counts.obs["infected"] = rng.choice([0, 0.1, 1, 10, 100], 1500), np.arange(1500) < 2
+    data = prepared(counts, response=["gfp", "dose", "infected"])
+    for y in (data.sample.y, read(opened(counts, data), "y")):
+        np.testing.assert_array_equal(y, counts.obs[["gfp", "dose", "infected"]].astype(float))
 
 
 @pytest.mark.parametrize("depth_key", [None, "depth"])

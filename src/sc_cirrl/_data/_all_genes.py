@@ -13,7 +13,7 @@ from sc_cirrl._data._genes import Source, Survey
 from sc_cirrl._data._labels import targeting
 from sc_cirrl._data._matrix import Matrix
 from sc_cirrl._data._preprocessor import Preprocessor
-from sc_cirrl._data._scales import COUNTS, Scale
+from sc_cirrl._data._scales import COUNTS, Scale, by_whole_multiples
 from sc_cirrl._data._screen import Screen
 from sc_cirrl._data._stream import annotate
 
@@ -76,9 +76,9 @@ def _usable(sources: Iterator[Source], cells: Annotations, model: Preprocessor) 
     scaled = []
     for source in sources:
         survey = source.survey(cells)
-        if survey.scale.curve == "unknown" and source.record is not None:
+        if survey.scale.curve == "unknown":
             is_vouched = model.predictors.stored.curve == "unknown" and model.predictors.target_depth is not None
-            scale = source.record.log_of(survey.values[:, source.columns.is_gene])
+            scale = by_whole_multiples(survey.values[:, source.columns.is_gene])
             scale = COUNTS if scale.curve == "unknown" and is_vouched and survey.values.min() >= 0 else scale
             survey = replace(survey, scale=scale, linear=scale.linear(survey.values))
         if survey.scale.floor is not None:

@@ -171,10 +171,11 @@ def _unmeasured(problem: Problem, cells: Cells) -> np.ndarray | None:
 def _audit(problem: Problem, sample: Sample, cells: Cells, kinds: np.ndarray, predictors: Normaliser) -> None:
     """Refuse what normalising could not close: a shared total, a score's own genes, a response's own embedding."""
     names, selection, survey = np.array(problem.responses, dtype=object), problem.selection, sample.survey
+    if selection.transform == "none":  # the user vouches for the values
+        return
     if selection.obsm is None:
         for few, some in _leaks.rounds(cells.y, np.isin(kinds, ("obs", "assay"))):
             _leaks.refuse_scores(cells.x[few], cells.y[np.ix_(few, some)], names[some], predictors, survey)
-        # With `transform="none"`, the user vouches for the values.
         is_unknown = survey.scale.curve == "unknown" and selection.transform == "auto"
         for few, some in _leaks.rounds(cells.y, (kinds == "gene") & is_unknown):
             _leaks.refuse_shared_total(cells.x[few], cells.y[np.ix_(few, some)], names[some])

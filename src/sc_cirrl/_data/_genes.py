@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from sc_cirrl._data._blocks import Annotations, Block, dense, evenly_spaced
+from sc_cirrl._data._files import in_memory
 from sc_cirrl._data._matrix import Matrix
 from sc_cirrl._data._scales import UNKNOWN, Record, Scale, constant_total, identify, near_whole
 from sc_cirrl._data._screen import NOT_GENES, Screen, column
@@ -43,7 +44,7 @@ class Columns:
     symbols: np.ndarray
     #: False for guides, antibodies and the like.
     is_gene: np.ndarray
-    var: Any
+    var: pd.DataFrame
 
     @classmethod
     def named(cls, names: Iterable) -> "Columns":
@@ -51,9 +52,10 @@ class Columns:
 
     @classmethod
     def of(cls, var: Any, gene_symbols: str | None = None) -> "Columns":
+        var = in_memory(var)
         ids = symbols = _text(var.index)
         if gene_symbols is not None and gene_symbols in var.columns:
-            given = column(var, gene_symbols)
+            given = var[gene_symbols]
             symbols = _text(np.where(given.isna(), ids, given.to_numpy(dtype=object)))
         is_gene = ~has_feature_type(var, NOT_GENES)
         # A matrix of antibodies alone was chosen on purpose.
@@ -65,7 +67,7 @@ class Columns:
 
     @cached_property
     def _all_names(self) -> np.ndarray:
-        named = (column(self.var, key) for key in self.var.columns if _NAMING.search(str(key)))
+        named = (self.var[key] for key in self.var.columns if _NAMING.search(str(key)))
         others = [names for names in named if 2 * names.nunique() > len(names)]
         return np.column_stack([self.ids, self.symbols, *(_text(names.astype(object).fillna("")) for names in others)])
 
@@ -99,13 +101,13 @@ class Columns:
         return np.where(wanted.duplicated(keep=False), -1, np.append(single, -1)[present[single].get_indexer(wanted)])
 
 
-def _record(uns: Mapping, var: Any, genes: np.ndarray) -> Record:
+def _record(uns: Mapping, var: pd.DataFrame, genes: np.ndarray) -> Record:
     log = UNKNOWN
     if isinstance(entry := uns.get("log1p"), Mapping):
         log = Scale("log", 1.0 if entry.get("base") is None else float(np.log(entry["base"])))
     if not {"mean", "std"}.issubset(var.columns):
         return Record(log)
-    mean, std = (pd.to_numeric(column(var, key), errors="coerce").to_numpy(float)[genes] for key in ("mean", "std"))
+    mean, std = (pd.to_numeric(var[key], errors="coerce").to_numpy(float)[genes] for key in ("mean", "std"))
     return Record(log, mean, np.where(std > 0, std, 1))
 
 
@@ -206,5 +208,6 @@ class Survey:
         return bool(self.columns.is_gene.sum() >= 50 or np.mean(self._genes == 0) > 0.05)
 
     def without_abundant(self, genes: np.ndarray) -> np.ndarray:
-        """Those of the genes that make up the depth. In a narrow panel, an even share is not abundant."""
-        return genes[self.mean[genes] <= max(_ABUNDANT, 3 / max(len(genes), 1)) * self.mean[genes].sum()]
+        """Those of the genes that make up the depth. A narrow panel keeps at least its lower half."""
+        mean = self.mean[genes]
+        return genes[mean <= max(_ABUNDANT * mean.sum(), np.quantile(mean, 0.5, method="higher"))]

@@ -69,7 +69,8 @@ def refuse_downsampled(survey: Survey, others: np.ndarray, responses: np.ndarray
     if is_steady or n_tied > max(0.2 * len(totals), 1.5 * n_tied_without, 20):
         raise ValueError(
             f"Cells were downsampled to a total that includes {listing(survey.columns.symbols[responses])}, so the "
-            "other genes give the response away. Fit on the original counts, with `layer=`."
+            "other genes give the response away. Fit on the original counts, with `layer=`; or vouch for these with "
+            "transform='none'."
         )
 
 
@@ -168,7 +169,7 @@ def _own_genes(fit: _Regression, *, is_sequencing: bool) -> np.ndarray:
     is_own = is_clear & (np.abs(fit.coef) > 0.5 * np.abs(fit.coef[np.abs(fit.t).argmax()]))
     n_own, unevenness = is_own.sum(), fit.coef[is_own].std() / max(abs(fit.coef[is_own].mean()), 1e-300)
     if is_sequencing:  # an even average of several genes needs less proof
-        needed = 1.5 if n_own >= 8 and unevenness < 0.3 else 8 if n_own >= 2 and unevenness < 0.15 else 25
+        needed = 4.0 if n_own >= 3 and unevenness < 0.3 else 25
     else:  # values without sampling noise can be a cause of the response, and determine it
         needed = 1000 if n_own >= 2 and unevenness < 0.01 else np.inf
     return fit.genes[is_own & (fit.carried_noise > needed)]
@@ -181,14 +182,15 @@ def refuse_scores(x: np.ndarray, y: np.ndarray, responses: np.ndarray, predictor
             if len(own := _own_genes(fit, is_sequencing=survey.is_sequencing)):
                 raise ValueError(
                     f"The response {name!r} was computed from the predictors {listing(predictors.symbols[own], 50)}, "
-                    "so predicting it from them would say nothing. Leave its genes out with `exclude=`."
+                    "so predicting it from them would say nothing. Leave its genes out with `exclude=`, or vouch for "
+                    "it with transform='none'."
                 )
 
 
-def _embedded_error(key: str, responses: Iterable[str]) -> ValueError:
+def _embedded_error(key: str, responses: Iterable[str], advice: str = "") -> ValueError:
     return ValueError(
         f"obsm[{key!r}] was computed with {listing(responses)} among its genes, and gives the response away. "
-        "Compute it without, or leave `obsm` out to predict from the genes."
+        "Compute it without, or leave `obsm` out to predict from the genes." + advice
     )
 
 
@@ -207,4 +209,4 @@ def refuse_embedded(
     for others, own in zip(_usual_views(genes, normaliser), _usual_views(y, normaliser), strict=True):
         fits = zip(responses, _regressions(others, own), _regressions(np.hstack([embedding, others]), own), strict=True)
         if known := [name for name, before, after in fits if after.residual_variance < 0.5 * before.residual_variance]:
-            raise _embedded_error(key, known)
+            raise _embedded_error(key, known, " If it was not, vouch for it with transform='none'.")

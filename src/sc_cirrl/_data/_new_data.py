@@ -25,6 +25,8 @@ from sc_cirrl._utils._messages import listing, logger, suggestion
 LOCATIONS = ("env_key", "control", "ignore", "target_key", "layer", "obsm", "gene_symbols", "depth_key", "batch_key")
 #: The most that may be missing, of the genes or of the depth.
 _MAX_MISSING = 0.5
+#: Where batches are levelled by all their cells, this many will do.
+_LEVELLING_CELLS = 100_000
 
 
 @dataclass(frozen=True)
@@ -207,7 +209,8 @@ def _levelled(model: Preprocessor, new: NewData, surveyed: Chunk) -> Chunker:
     can_tell = np.isin(np.arange(len(names)), stream.cells.batch[is_control])[:, None] | (new.labels is None)
     if model.batches is None:
         return replace(stream.chunker, is_unmeasured=can_tell & cells_y.are_padding(model.profile.response_detected))
-    parts = stream.matrix.map(partial(_block_totals, len(names), stream.chunker), stream.cells[is_control])
+    controls = stream.cells.at_most(_LEVELLING_CELLS) if model.has_many_guides else stream.cells[is_control]
+    parts = stream.matrix.map(partial(_block_totals, len(names), stream.chunker), controls)
     of_x, of_y = Totals.of(surveyed.x[:0], genes[:0], len(names)), Totals.of(surveyed.y[:0], genes[:0], len(names))
     for more_x, more_y in parts:
         of_x, of_y = of_x + more_x, of_y + more_y

@@ -42,7 +42,7 @@ class Profile:
     #: The least and the greatest sum of a cell's linear values, but for a few cells.
     total_range: np.ndarray
     fingerprints: np.ndarray
-    #: For each response: three standard deviations below and above its mean, and the share of cells where it is not 0.
+    #: For each response: its least and greatest value, and the share of cells where it is not 0.
     response_range: np.ndarray
     response_detected: np.ndarray
 
@@ -50,17 +50,14 @@ class Profile:
     def of(cls, x: np.ndarray, y: np.ndarray, predictors: Normaliser) -> "Profile":
         x = x[evenly_spaced(len(x), _PROFILED_CELLS)]
         linear, is_known = predictors.linear(x), ~np.isnan(y)
-        n_known = np.maximum(is_known.sum(axis=0), 1)
-        mean = np.nansum(y, axis=0) / n_known
-        spread = np.sqrt(np.nansum((y - mean) ** 2, axis=0) / n_known)
         return cls(
             linear_mean=linear.mean(axis=0, dtype=float),
             share_detected=np.count_nonzero(x, axis=0) / len(x),
             share_negative=np.count_nonzero(x < 0, axis=0) / len(x),
             total_range=np.quantile(linear.sum(axis=1, dtype=float), [0.002, 0.998]),
             fingerprints=fingerprints(x[evenly_spaced(len(x), 32)]),
-            response_range=np.array([mean - 3 * spread, mean + 3 * spread]),
-            response_detected=(is_known & (y != 0)).sum(axis=0) / n_known,
+            response_range=np.array([np.fmin.reduce(y), np.fmax.reduce(y)]),
+            response_detected=(is_known & (y != 0)).sum(axis=0) / np.maximum(is_known.sum(axis=0), 1),
         )
 
 

@@ -196,7 +196,9 @@ def _read_place(screen: Screen, place: Place, columns: np.ndarray) -> tuple[np.n
     if place.kind == "obsm" and isinstance(entry := screen.adata.obsm[place.prefix], pd.DataFrame):
         panel = panel[[pd.api.types.is_numeric_dtype(dtype) for dtype in entry.dtypes.iloc[panel]]]
     blocks = place.read(needed := np.union1d(columns, panel))
-    first = next(blocks)
+    read = [first := next(blocks)]
+    while not np.nan_to_num(first).any() and (block := next(blocks, None)) is not None:  # a lane may lack the panel
+        read.append(first := block)
     counted = np.array([j for j in np.searchsorted(needed, panel) if are_counts(first[:, j])], np.intp)
     wanted = np.searchsorted(needed, columns)
     own = np.flatnonzero(np.isin(wanted, counted))
@@ -204,7 +206,7 @@ def _read_place(screen: Screen, place: Place, columns: np.ndarray) -> tuple[np.n
     totals = np.nansum(first[:, counted], axis=1)
     is_deep = len(counted) > 1 and np.quantile(totals[totals > 0], 0.1) >= 10
     values, background = [], []
-    for block in chain([first], blocks):
+    for block in chain(read, blocks):
         counts = np.fmax(block[:, counted], 0).astype(np.float32)
         values.append(block[:, wanted].astype(float))
         values[-1][np.ix_(is_deep & ~block[:, counted].any(axis=1), own)] = np.nan
@@ -245,15 +247,16 @@ def with_logs(cells: Annotations, is_count: np.ndarray, is_outside: np.ndarray) 
 
 
 def _is_a_code(value: float, n_cells: int, rest: np.ndarray) -> bool:
-    low, high = rest.min(), rest.max()
-    if value == 0 or not ((low < rest) & (rest < high)).any():
+    low, high, is_whole = rest.min(), rest.max(), value == np.rint(value)
+    if value == 0 or low == high:
         return False
-    distance = max(low - value, value - high) / (high - low)
-    if value != np.rint(value) and n_cells == 1:
-        return bool(distance > 20 * _FAR)  # a long tail can leave one value far out
-    if value <= -9 and low >= 0:
+    if is_whole and value <= -9 and low >= 0:
         return True
-    return bool(distance > (_FAR if n_cells > 1 or near_whole(rest) < 0.5 else 20 * _FAR))
+    if (distance := max(low - value, value - high) / (high - low)) <= _FAR:
+        return False
+    # A long tail can leave one value far out, and so can a few levels, as of a dose. They need to be further.
+    stands_out = (n_cells > 1 or (is_whole and near_whole(rest) < 0.5)) and len(np.unique(rest)) > 10
+    return bool(stands_out or distance > 20 * _FAR)
 
 
 def refuse_codes(y: np.ndarray, response: str, cell_names: pd.Index, usual: np.ndarray | None = None) -> None:

@@ -233,6 +233,19 @@ def _by_deduced_scaling(values: np.ndarray) -> Scale | None:
     return Scale(scale.curve, 1.0, floor.astype(float), spread, is_solved | (detected < 0.02))
 
 
+def by_whole_multiples(values: np.ndarray) -> Scale:
+    """For counts too high to be down to one: the scale on which a cell's values are multiples of their least gap."""
+    for scale in _USUAL if values.shape[1] >= 5 and values.min() >= 0 and values.max() < _LARGEST_LOG else ():
+        linear = np.sort(scale.linear(values[:_ENOUGH_CELLS]).astype(float), axis=1)
+        gaps = np.diff(linear, axis=1)
+        with np.errstate(invalid="ignore"):
+            counts = linear / np.where(gaps > 1e-3 * linear[:, 1:], gaps, np.inf).min(axis=1, keepdims=True)
+            is_whole = (np.abs(counts - np.rint(counts)) < 0.02).all(axis=1) & (counts[:, -1] > 3)
+        if is_whole.mean() > 0.5:
+            return scale
+    return UNKNOWN
+
+
 def may_be_counts(values: np.ndarray) -> bool:
     """Counts that ambient correction has left off their lattice still lie near whole numbers, or above any log."""
     return bool(values.min() >= 0 and (near_whole(values, 0.1) > 0.5 or values.max() > _LARGEST_LOG))
