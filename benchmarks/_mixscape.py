@@ -11,6 +11,10 @@ import scanpy as sc
 for path in Path(sys.argv[1]).glob("*.h5ad"):
     adata, mixscape = ad.read_h5ad(path), pertpy.tl.Mixscape()
     sc.pp.pca(adata, n_comps=15)
-    mixscape.perturbation_signature(adata, "env", "control", use_rep="X_pca")
-    mixscape.mixscape(adata, labels="env", control="control", layer="X_pert")
-    np.save(path.with_suffix(".npy"), 1 - adata.obs["mixscape_class_p_ko"].to_numpy(float))
+    # It takes each label on its own, so those that are not scored would only cost time.
+    is_needed = ((adata.obs["part"] != "other") | (adata.obs["env"] == "control")).to_numpy()
+    needed, escape = adata[is_needed].copy(), np.full(adata.n_obs, np.nan)
+    mixscape.perturbation_signature(needed, "env", "control", use_rep="X_pca")
+    mixscape.mixscape(needed, "env", "control", layer="X_pert")
+    escape[is_needed] = 1 - needed.obs["mixscape_class_p_ko"].to_numpy(float)
+    np.save(path.with_suffix(".npy"), escape)
