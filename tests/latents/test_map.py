@@ -38,7 +38,7 @@ def test_wild_cells_make_no_hits_and_no_blocks(size, n_cells):
     found = shifts(rng.lognormal(0, 1.5, (len(group), size)), group)
     assert (found.pvalue < 0.05).mean() < 0.06
     assert found.padj.min() > 0.05
-    assert (blocks(found.direction, np.argsort(found.pvalue)[:300]) < 0).all()
+    assert (blocks(found.direction, np.argsort(found.pvalue)) < 0).all()
 
 
 def test_p_values_of_gaussian_cells_are_nearly_uniform_and_tiny_groups_get_none():
@@ -74,6 +74,7 @@ def test_wells_that_differ_along_one_program_make_no_hits():
     assert found.padj[0] < 0.01
 
 
-def test_perturbations_beyond_the_map_join_its_blocks():
-    direction = np.eye(4)[[0, 0, 1, 1, 2, 1, 3]] * 0.9
-    assert blocks(direction, np.arange(5)).tolist() == [1, 1, 0, 0, -1, 0, -1]
+def test_blocks_reach_beyond_the_clearest_perturbations():
+    kind = np.concatenate([np.arange(400) % 2, [1, 2, 3, 3, 3, 4, 4]])
+    direction = np.eye(5, 4)[kind] * 0.9
+    assert blocks(direction, np.arange(len(kind))).tolist() == np.array([1, 0, -1, 2, -1])[kind].tolist()

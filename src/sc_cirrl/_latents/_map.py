@@ -1,12 +1,14 @@
 """The perturbations in the latents: how far each has moved its cells, which are alike, and which cells escaped."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from scipy import sparse
 from scipy.special import expit, fdtrc
 
 from sc_cirrl._comparison import MIN_TESTED_CELLS, Design, adjusted
+from sc_cirrl._utils._groups import group_means
 from sc_cirrl._utils._linear import whitener
 
 #: A hit's adjusted p-value is below this.
@@ -20,6 +22,10 @@ _POOLED_CELLS = 3
 _EM_ROUNDS = 30
 
 
+def _squares(rows: np.ndarray) -> np.ndarray:
+    return np.einsum("ij,ij->i", rows, rows)
+
+
 @dataclass(frozen=True)
 class Regression:
     """Values regressed on a design's perturbations and batches."""
@@ -27,16 +33,19 @@ class Regression:
     design: Design
     #: (perturbations, columns).
     shift: np.ndarray
-    #: (cells, columns): each cell less the controls of its batch; and less its perturbations too. Unused cells have 0.
-    from_controls: np.ndarray
+    #: (cells, columns): each cell less its batch's level and its perturbations' shifts. Unused cells have 0.
     residuals: np.ndarray
 
     @classmethod
     def of(cls, design: Design, values: np.ndarray) -> "Regression":
         values = np.where(design.is_used[:, None], values, 0).astype(float, copy=False)
         coef = design.solve(design.summed.T @ values)
-        shift, residuals = coef[: design.n_perturbations], values - design.terms @ coef
-        return cls(design, shift, residuals + design.carries @ shift, residuals)
+        values -= design.terms @ coef
+        return cls(design, coef[: design.n_perturbations], values)
+
+    def from_controls(self) -> np.ndarray:
+        """Each cell less the controls of its batch."""
+        return self.design.carries @ self.shift + self.residuals
 
     @property
     def _n_levels(self) -> int:
@@ -46,7 +55,7 @@ class Regression:
     def n_free(self) -> int:
         return max(self.design.is_used.sum() - np.count_nonzero(self.design.n_cells) - self._n_levels, 1)
 
-    @property
+    @cached_property
     def pooled_covariance(self) -> np.ndarray:
         return self.residuals.T @ self.residuals / self.n_free
 
@@ -66,7 +75,7 @@ class Regression:
         if not 0 < size < dof:
             return pvalues
         white, is_tested = self.residuals @ whitening, design.n_cells >= MIN_TESTED_CELLS
-        spread = design.carries.T @ np.einsum("ij,ij->i", white, white) / np.maximum(design.n_cells - 1, 1) / size
+        spread = design.carries.T @ _squares(white) / np.maximum(design.n_cells - 1, 1) / size
         variance = (design.noise + design.own_noise * np.maximum(spread - 1, 1e-12))[is_tested, None]
         if design.replicate is not None:
             # Along the principal axes of the replicates' means, their spreads add up independently.
@@ -87,16 +96,17 @@ class Regression:
     def drawn_in(self) -> "Regression":
         """The same for cells that are no further from the controls than a typical one of those."""
         design, whitening = self.design, whitener(self.pooled_covariance)
-        lengths = np.linalg.norm(self.residuals @ whitening, axis=1)
+        lengths = np.sqrt(_squares(self.residuals @ whitening))
         longest = np.median(lengths[design.is_control if design.is_control.any() else design.is_used])
-        lengths = np.linalg.norm(self.from_controls @ whitening, axis=1)
-        shares = np.divide(longest, lengths, out=np.ones_like(lengths), where=lengths > longest)
-        return Regression.of(design, self.from_controls * shares[:, None])
+        cells = self.from_controls()
+        lengths = np.sqrt(_squares(cells @ whitening))
+        cells *= np.divide(longest, lengths, out=np.ones_like(lengths), where=lengths > longest)[:, None]
+        return Regression.of(design, cells)
 
 
 def directions(shift: np.ndarray, noise: np.ndarray) -> np.ndarray:
     """Each shift as a vector of length up to 1: its square is the share of the shift's that is not sampling `noise`."""
-    squares = np.maximum((shift**2).sum(axis=1), 1e-100)
+    squares = np.maximum(_squares(shift), 1e-100)
     return shift * np.sqrt(np.maximum(1 - noise / squares, 0) / squares)[:, None]
 
 
@@ -118,7 +128,7 @@ class Shifts:
         """A hit must show in the cells' mean, and also once far cells are drawn in, so a few wild ones make none."""
         covariance, noise = fit.pooled_covariance, fit.design.noise
         white = fit.shift @ whitener(covariance)
-        distance = np.sqrt(np.maximum((white**2).sum(axis=1) - max(white.shape[1], 1) * noise, 0))
+        distance = np.sqrt(np.maximum(_squares(white) - max(white.shape[1], 1) * noise, 0))
         pvalue = np.maximum(fit.pvalues(), fit.drawn_in().pvalues())
         padj = adjusted(pvalue)
         direction = directions(fit.shift, max(np.trace(covariance), 1e-100) * noise)
@@ -133,22 +143,24 @@ def tree(direction: np.ndarray) -> np.ndarray:
     return linkage(np.maximum(1 - similarity, 0), "average")
 
 
-def blocks(direction: np.ndarray, mapped: np.ndarray) -> np.ndarray:
+def blocks(direction: np.ndarray, ranked: np.ndarray) -> np.ndarray:
     """Number the blocks of alike perturbations from 0, the largest first. One that is like no other has −1.
 
-    The `mapped` rows form the blocks. Any other joins the block that it is most alike, if it is alike enough.
+    The first of the `ranked` rows are clustered. Each other joins the cluster that it is most like, if it is alike
+    enough, and those that are left take the next turn. So no more than a few hundred are ever compared in pairs.
     """
     from scipy.cluster.hierarchy import fcluster
 
-    if len(mapped) < 2:
-        return np.full(len(direction), -1)
-    cluster = fcluster(tree(direction[mapped]), 1 - _ALIKE, "distance") - 1
-    sizes = np.bincount(cluster)
-    members = sparse.csr_array((1 / sizes[cluster], (cluster, mapped)), (len(sizes), len(direction)))
-    likeness = direction @ (members @ direction).T
-    block = np.where(likeness.max(axis=1) >= _ALIKE, likeness.argmax(axis=1), len(sizes))
-    block[mapped] = cluster
-    sizes = np.append(np.bincount(block, minlength=len(sizes))[: len(sizes)], 0)
+    block, waiting = np.arange(len(direction)), ranked[direction[ranked].any(axis=1)]
+    while len(waiting) > 1:
+        first, waiting = np.split(waiting, [MAX_MAPPED])
+        cluster = fcluster(tree(direction[first]), 1 - _ALIKE, "distance") - 1
+        founder = first[np.unique(cluster, return_index=True)[1]]
+        likeness = direction[waiting] @ group_means(direction[first], cluster, len(founder)).T
+        joins = likeness.max(axis=1) >= _ALIKE
+        block[first], block[waiting[joins]] = founder[cluster], founder[likeness[joins].argmax(axis=1)]
+        waiting = waiting[~joins]
+    sizes = np.bincount(block)
     return np.where(sizes > 1, np.argsort(np.argsort(-sizes, kind="stable")), -1)[block]
 
 
@@ -165,8 +177,8 @@ def escape_probabilities(fit: Regression, is_hit: np.ndarray, expected: np.ndarr
     escape = np.where(design.is_used & (n_carried <= 1), 1.0, np.nan)
     rows = np.flatnonzero((n_carried == 1) & (design.carries @ is_hit > 0))
     carries = sparse.csr_array(design.carries[rows])
-    z, group, expected = fit.from_controls[rows] @ whitening, carries.indices, expected @ whitening
-    squares, sizes, prior_cells = np.einsum("ij,ij->i", z, z), carries.sum(axis=0), z.shape[1]
+    z, group, expected = fit.from_controls()[rows] @ whitening, carries.indices, expected @ whitening
+    squares, sizes, prior_cells = _squares(z), carries.sum(axis=0), z.shape[1]
 
     is_perturbed = np.full(len(rows), 0.5)
     for _ in range(_EM_ROUNDS):
@@ -176,7 +188,7 @@ def escape_probabilities(fit: Regression, is_hit: np.ndarray, expected: np.ndarr
         mean = (carries.T @ z + prior_cells * expected) / weight[:, None]
         # A slight shift of all the cells looks just like a clear one of a few, and such cells are like the controls.
         mean /= np.clip(np.linalg.norm(mean, axis=1, keepdims=True), 1e-100, 1)
-        from_mean = squares - 2 * np.einsum("ij,ij->i", z, mean[group]) + (mean**2).sum(axis=1)[group]
+        from_mean = squares - 2 * np.einsum("ij,ij->i", z, mean[group]) + _squares(mean)[group]
         from_others = from_mean / (1 - is_perturbed / weight[group]) ** 2
         log_odds = np.log((n_perturbed + 1) / (sizes - n_perturbed + 1))
         is_perturbed = expit(log_odds[group] + (squares - from_others) / 2)

@@ -67,19 +67,20 @@ def _uncompared(result: Result, labels: Labels, escape: np.ndarray | None) -> An
     return table
 
 
-def clearest(table: AnnData, n: int) -> np.ndarray:
-    """The positions, in order, of the `n` perturbations whose shifts are surest."""
+def clearest(table: AnnData) -> np.ndarray:
+    """The positions of the perturbations, with the surest shift first."""
     obs = table.obs.reset_index(drop=True).assign(length=np.linalg.norm(table.obsm["direction"], axis=1))
     ranked = obs[obs["split"] != "control"].sort_values(["pvalue", "length"], ascending=[True, False])
-    return np.sort(ranked.index[:n])
+    return ranked.index.to_numpy()
 
 
 def _add_likenesses(table: AnnData) -> None:
-    direction, mapped = table.obsm["direction"], clearest(table, MAX_MAPPED)
+    direction, ranked = table.obsm["direction"], clearest(table)
+    mapped = ranked[:MAX_MAPPED]
     pairs = np.repeat(mapped, len(mapped)), np.tile(mapped, len(mapped))
     similarity = direction[mapped] @ direction[mapped].T
     table.obsp["similarity"] = sparse.csr_matrix((similarity.ravel(), pairs), (table.n_obs, table.n_obs))
-    block = blocks(direction, mapped)
+    block = blocks(direction, ranked)
     table.obs["block"] = pd.Categorical.from_codes(
         block, pd.Index([str(i + 1) for i in range(block.max() + 1)], object)
     )

@@ -42,7 +42,7 @@ def drawn_rows(table: AnnData, groups: Sequence[str] | None, limit: int) -> tupl
     if len(rows):
         what = f"{len(rows):,} perturbations"
     else:
-        rows, n_all = clearest(table, limit), (~is_control).sum()
+        rows, n_all = np.sort(clearest(table)[:limit]), (~is_control).sum()
         what = f"{n_all:,} perturbations" if len(rows) == n_all else f"The {limit} clearest of {n_all:,} perturbations"
     if len(rows) > 2:
         rows = rows[leaves_list(tree(table.obsm["direction"][rows]))]
