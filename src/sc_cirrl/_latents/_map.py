@@ -8,7 +8,7 @@ from scipy import sparse
 from scipy.special import expit, fdtrc
 
 from sc_cirrl._comparison import MIN_TESTED_CELLS, Design, adjusted
-from sc_cirrl._utils._groups import group_means
+from sc_cirrl._utils._groups import group_sums
 from sc_cirrl._utils._linear import whitener
 
 #: A hit's adjusted p-value is below this.
@@ -146,8 +146,8 @@ def tree(direction: np.ndarray) -> np.ndarray:
 def blocks(direction: np.ndarray, ranked: np.ndarray) -> np.ndarray:
     """Number the blocks of alike perturbations from 0, the largest first. One that is like no other has −1.
 
-    The first of the `ranked` rows are clustered. Each other joins the cluster that it is most like, if it is alike
-    enough, and those that are left take the next turn. So no more than a few hundred are ever compared in pairs.
+    The first of the `ranked` rows are clustered. Each other joins a cluster if it is like their common direction, and
+    those that are left take the next turn. So only a few hundred are ever compared in pairs.
     """
     from scipy.cluster.hierarchy import fcluster
 
@@ -156,9 +156,11 @@ def blocks(direction: np.ndarray, ranked: np.ndarray) -> np.ndarray:
         first, waiting = np.split(waiting, [MAX_MAPPED])
         cluster = fcluster(tree(direction[first]), 1 - _ALIKE, "distance") - 1
         founder = first[np.unique(cluster, return_index=True)[1]]
-        likeness = direction[waiting] @ group_means(direction[first], cluster, len(founder)).T
-        joins = likeness.max(axis=1) >= _ALIKE
-        block[first], block[waiting[joins]] = founder[cluster], founder[likeness[joins].argmax(axis=1)]
+        centres = group_sums(direction[first], cluster, len(founder))
+        likeness, sizes = direction[waiting] @ centres.T / np.sqrt(_squares(centres)), np.bincount(cluster)
+        # A small cluster's direction is less sure, and noise would otherwise keep every splinter of a block growing.
+        joins, best = likeness.max(axis=1) >= _ALIKE, (likeness * sizes / (sizes + 1)).argmax(axis=1)
+        block[first], block[waiting[joins]] = founder[cluster], founder[best[joins]]
         waiting = waiting[~joins]
     sizes = np.bincount(block)
     return np.where(sizes > 1, np.argsort(np.argsort(-sizes, kind="stable")), -1)[block]
