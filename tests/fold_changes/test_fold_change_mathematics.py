@@ -41,9 +41,9 @@ def test_a_direct_changes_posterior_is_that_by_integration(z):
     prior = stats.norm.pdf(grid[:, None], scale=np.sqrt(ratio * _priors._WIDTHS)) @ _priors._WEIGHTS
     weights = prior * stats.norm.pdf(z - grid)
     mean = np.average(grid, weights=weights)
-    share, variance = direct_posterior(np.array([z**2]), np.array([ratio]))
-    assert z * (1 - share[0]) == pytest.approx(mean, rel=1e-3)
-    assert variance[0] == pytest.approx(np.average((grid - mean) ** 2, weights=weights), rel=1e-2)
+    share, variance = direct_posterior(np.array([[z**2]]), np.array([[ratio]]))
+    assert z * (1 - share[0, 0]) == pytest.approx(mean, rel=1e-3)
+    assert variance[0, 0] == pytest.approx(np.average((grid - mean) ** 2, weights=weights), rel=1e-2)
 
 
 def test_each_rows_scale_is_recovered():

@@ -20,6 +20,7 @@ _WEIGHTS = np.where(_WIDTHS > 1, _WIDTHS**-1 + 0.01 * _WIDTHS**-0.5, _WIDTHS**0.
 #: The likelihood is tabulated by log(1 + z²), and by the log of a scale over the noise, with this many bins to a unit.
 _Z_BINS, _RATIO_BINS = 8, 2
 _MAX_Z, _MAX_RATIO = 10, 24
+_PAIRS_IN_CACHE = 2**15
 
 
 def scale_posterior(log_likelihood: np.ndarray, trend: np.ndarray | None = None) -> np.ndarray:
@@ -42,18 +43,22 @@ def _mixture(z2: np.ndarray, ratio: np.ndarray) -> tuple[np.ndarray, np.ndarray,
     total, first, second = (np.zeros(np.broadcast(z2, ratio).shape, np.float32) for _ in range(3))
     for width, weight in zip(_WIDTHS, _WEIGHTS, strict=True):
         share = 1 / (1 + width * ratio)
-        density = np.exp(np.maximum(exponent * (share - widest), -40)) * np.sqrt(share) * weight
-        total += density
-        density *= share
-        first += density
-        second += density * share
+        density = np.exp(np.maximum(exponent * (share - widest), -40))
+        density *= weight * np.sqrt(share)
+        for moment in (total, first, second):
+            moment += density
+            density *= share
     return np.log(total) + exponent * widest, first / total, second / total
 
 
 def direct_posterior(z2: np.ndarray, ratio: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The share of a residual that is noise, and the direct change's variance over that of the noise."""
-    _, share, second = _mixture(z2, np.clip(ratio, 1e-10, 1e4))
-    return share, 1 - share + np.maximum(second - share**2, 0) * z2
+    share, variance = np.empty((2, *z2.shape), np.float32)
+    for start in range(0, len(z2), step := max(_PAIRS_IN_CACHE // z2.shape[1], 1)):
+        rows = slice(start, start + step)
+        _, first, second = _mixture(z2[rows], np.clip(ratio[rows], 1e-10, 1e4))
+        share[rows], variance[rows] = first, 1 - first + np.maximum(second - first**2, 0) * z2[rows]
+    return share, variance
 
 
 @cache

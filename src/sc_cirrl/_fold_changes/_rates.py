@@ -189,7 +189,7 @@ class _Comparison:
         self.variance[:, genes] = (own / self.total + between + of_reference * (own_rate / common) ** 2) / expected**2
         self.rate[genes] = np.maximum(design.unperturbed(coef), least.min(axis=0))
         self.half_count[genes] = 0.5 if self.are_counts else of_cell.linear / 2
-        usual = of_cell(np.median(common, axis=0), self.all_mean) / self.all_mean
+        usual = of_cell(np.median(common[:: 1 + n // 200], axis=0), self.all_mean) / self.all_mean
         self.spread[genes] = np.sqrt(usual) / self.rate[genes]
         residuals = self.sample[:, genes] - self.sampled_depth * (self.sampled_terms @ coef)
         sd = np.sqrt(self.sampled_depth * of_cell(mean, self.sampled_depth))

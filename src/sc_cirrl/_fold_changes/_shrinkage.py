@@ -128,7 +128,7 @@ def _correct_controls(blocks: list[_Block]) -> None:
     # What they really have in common has the same kind of prior as one perturbation's direct changes.
     z2, is_detected = common[None] ** 2 / variance, observed.is_detected[None]
     scale = scale_posterior(direct_likelihood(z2, 1 / variance[None], is_detected)) @ SCALES
-    share = (of_controls / variance * direct_posterior(z2, scale / variance)[0][0]).astype(np.float32)
+    share = (of_controls / variance * direct_posterior(z2, scale / variance[None])[0][0]).astype(np.float32)
     for block in blocks:
         block.control_error, block.noise_removed = share * common, share * of_controls
 
