@@ -190,8 +190,11 @@ def _finish(block: _Block, scales: Scales, own_padj: sparse.csr_array) -> None:
     padj = np.maximum(ndtr(-size / np.sqrt(variance)), _row_adjusted(from_controls / np.sqrt(reference)))
     padj[own] = own_padj[rows].toarray()[own]
 
+    # A clear change has the variance of its own rate. For a fall that is smaller, and so is the shrinkage.
     as_observed = (1 - share) * np.clip(estimate * change / (change**2 + 1e-20), 0, 1)
-    sd = spread * np.sqrt(variance * (1 + as_observed * (observed.variance[rows] / null_variance - 1)))
+    factor = 1 + as_observed * (observed.variance[rows] / null_variance - 1)
+    sd = spread * np.sqrt(variance * factor)
+    estimate += (change - estimate) * np.maximum(1 - factor, 0)
     # A fall is a share of the corrected rate, which it cannot exceed.
     estimate /= np.where(estimate < 0, np.maximum(1 + block.control_error * spread, 0.1), 1)
     ratio = np.where(observed.is_detected, np.maximum(1 + estimate * spread, np.minimum(sd, 1) / 2), 1)
