@@ -5,7 +5,7 @@ python benchmarks/recovery.py
 
 import numpy as np
 import pandas as pd
-from _common import in_parallel, judge, show, timed
+from _common import in_parallel, judge, show
 
 from sc_cirrl import get, sim, tl
 
@@ -27,7 +27,7 @@ def run(case: tuple[tuple[str, int, int, float], int]) -> dict[str, object]:
     (mixing, n_latent, n_features, noise), seed = case
     adata = sim.scm(n_latent=n_latent, n_features=n_features, noise=noise, rng=100 + seed, **MIXINGS[mixing])
     row: dict[str, object] = {"mixing": mixing, "latents": n_latent, "features": n_features, "noise": noise}
-    row["seconds"] = timed(tl.fit, adata, **FIT | {"gamma": "auto"})
+    tl.fit(adata, **FIT | {"gamma": "auto"})
     tl.set_gamma(adata, min(10, adata.uns["cirrl"]["max_gamma"]))
     is_train = (adata.obs["split"] == "train").to_numpy()
     design, truth = (
@@ -59,7 +59,7 @@ def run(case: tuple[tuple[str, int, int, float], int]) -> dict[str, object]:
 def main() -> None:
     runs = pd.DataFrame(in_parallel(run, [(setting, seed) for setting in SETTINGS for seed in range(N_SEEDS)]))
     by_setting = runs.groupby(["mixing", "latents", "features", "noise"], sort=False)
-    table = by_setting[["recovered", "right size"]].sum().join(by_setting[["R²", "MSE / oracle", "seconds"]].median())
+    table = by_setting[["recovered", "right size"]].sum().join(by_setting[["R²", "MSE / oracle"]].median())
     show(f"Counts and medians over {N_SEEDS} seeds, at η = γ = 10", table.reset_index().set_index("mixing"))
     clean = runs.query("noise == 0 and (mixing != 'relu' or latents <= 2)")
     judge(

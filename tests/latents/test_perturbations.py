@@ -174,8 +174,7 @@ def test_many_guides_in_a_cell_give_a_row_for_each_target(wide):
     rng, target = np.random.default_rng(0), wide.obs["target"].astype(str)
     inert = ["+".join(f"inert{i}" for i in rng.choice(60, 4, replace=False)) for _ in target]
     wide.obs["guides"] = target + "+" + inert
-    tl.fit(wide, env_key="target", sep="+")
-    tl.predict(wide, wide, env_key="guides")
+    tl.fit(wide, env_key="guides", sep="+")
     table = get.perturbations(wide).obs
     assert (table.filter(like="gene", axis=0)["padj"] < 0.01).all()
     assert (table.filter(like="inert", axis=0)["padj"] < 0.05).sum() <= 1

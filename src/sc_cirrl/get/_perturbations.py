@@ -156,7 +156,7 @@ def perturbations(
     escape = screen.obs(column, "key").to_numpy(float) if column in screen.obs_keys else None
     labels = stored_labels(result)
     sizes, are_many = labels.sizes(), by is None and labels.are_too_rare(result.model.preprocessor.min_cells)
-    if (sizes[0] > 1 and sizes[1:].any()) or are_many or by == "target" or groupby or replicate_key:
+    if (sizes[0] > 1 and sizes[1:].any()) or are_many or by not in (None, "label") or groupby or replicate_key:
         compared = Compared.read(adata, key, result, by=by, groupby=groupby, replicate_key=replicate_key)
         parts = {group: _compared(result, compared, design, escape) for group, design in compared.designs.items()}
         by = compared.by
