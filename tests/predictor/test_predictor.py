@@ -20,19 +20,20 @@ from sc_cirrl._utils._settings import Training
 AS_IS = Standardiser(np.float32(0), np.float32(1))
 
 
-@pytest.mark.parametrize("n_responses", [1, 3])
-def test_the_written_gradients_are_torchs(n_responses):
+@pytest.mark.parametrize(("n_responses", "n_side"), [(1, 0), (3, 2)])
+def test_the_written_gradients_are_torchs(n_responses, n_side):
     rng = np.random.default_rng(0)
-    layers = new_layers(2, [5, 7, 4, n_responses], rng) | {"gain": np.zeros((2, 1, n_responses))}
+    layers = new_layers(2, [5, 7, 4, n_responses + n_side], rng) | {"gain": np.zeros((2, 1, n_responses))}
     layers = {name: rng.normal(size=array.shape) for name, array in layers.items()}
-    batch = Examples(rng.normal(size=(2, 30, 5)), *rng.normal(size=(2, 2, 30, n_responses)))
+    batch = Examples(*(rng.normal(size=(2, 30, n)) for n in (5, n_responses, n_responses + n_side)))
     batch.y[:, :4, 0] = np.nan
     gradients = {name: np.empty_like(array) for name, array in layers.items()}
     backpropagate(layers, batch, 0.3, gradients)
 
     leaves = {name: torch.tensor(array, requires_grad=True) for name, array in layers.items()}
     inputs, from_others, y = map(torch.tensor, (batch.inputs, batch.from_others, batch.y))
-    errors = (forward(leaves, inputs) + from_others * leaves["gain"] - y)[~y.isnan()]
+    scaled = torch.nn.functional.pad(from_others * leaves["gain"], (0, n_side))
+    errors = (forward(leaves, inputs) + scaled - y)[~y.isnan()]
     norms = torch.cat([leaves["weight0"], leaves["skip"]], 2).norm(dim=2)
     (errors.square().sum() / 30 + 0.3 * norms.sum()).backward()
     for name, leaf in leaves.items():

@@ -1,6 +1,7 @@
 """Training the predictor, in steps: ridges, then networks on what they chose, then how far to trust the networks."""
 
 import warnings
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -16,7 +17,7 @@ from sc_cirrl._utils._settings import Training
 
 #: A network is shown at most this many genes, and a few more for many responses; each must have this |z|.
 _SHOWN_GENES, _CLEAR_Z = 48, 1.5
-_MAX_SUMMARIES = 16
+_MAX_SUMMARIES, _MAX_SIDE_TARGETS = 16, 7
 _CENTRES_PER_FOLD = 32
 #: The networks have half the say at this many times the typical squared distance from the training cells, or when
 #: their predictions vary by this many times the ridge's squared error.
@@ -76,7 +77,21 @@ def _examples(cells: Cells, y: np.ndarray, weights: np.ndarray, ridges: Ridges, 
         examples.from_others[:, rows] = from_others
 
     list(in_blocks(fill, np.arange(len(y)), 1024))
-    return examples
+    side = _side_targets(examples.inputs[-1, :, : inputs.genes.shape[1]], cells.env)
+    return replace(examples, y=np.hstack([y, side[:, : y.shape[1] - 1]]))  # more would outweigh the responses
+
+
+def _side_targets(shown: np.ndarray, env: np.ndarray) -> np.ndarray:
+    """Where each cell's environment lies on average, along the main axes on which the environments' genes differ.
+
+    Learning these too teaches a network to tell a shifted cell from a noisy one. Single cells' errors hardly show it,
+    but strong perturbations' means are shrunk less.
+    """
+    codes = np.unique(env, return_inverse=True)[1]
+    means = group_means(shown, codes, codes.max() + 1)
+    means -= means.mean(0)
+    values, axes = principal_axes(means.T @ means / len(means), min(_MAX_SIDE_TARGETS, len(means) - 1))
+    return (means @ axes / np.sqrt(np.maximum(values, 1e-6)))[codes].astype(np.float32)
 
 
 def _novelty(points: np.ndarray, cells: Cells, rng: np.random.Generator) -> Novelty:

@@ -27,12 +27,12 @@ class Examples:
     inputs: np.ndarray
     #: The ridge's prediction from the genes that are not among the inputs. A network scales it and adds to it.
     from_others: np.ndarray
-    #: The responses, NaN where unmeasured. Until cells are drawn, the models share it.
+    #: The responses, NaN where unmeasured, then any side targets. Until cells are drawn, the models share it.
     y: np.ndarray
 
 
 def backpropagate(layers: Layers, batch: Examples, penalty: float, gradients: Layers) -> np.ndarray:
-    """Fill in `gradients`, and return each model's MSE. The loss sums the MSEs of all responses."""
+    """Fill in `gradients`, and return each model's MSE in the responses. The loss sums the MSEs of all outputs."""
     n_layers, (_, n_cells, n_responses) = sum(name.startswith("weight") for name in layers), batch.from_others.shape
     activations = [batch.inputs]
     for i in range(n_layers):
@@ -41,15 +41,16 @@ def backpropagate(layers: Layers, batch: Examples, penalty: float, gradients: La
         activations.append(np.maximum(hidden, 0, out=hidden) if i < n_layers - 1 else hidden)
     slope = activations.pop()
     slope += batch.inputs @ layers["skip"]
-    slope += batch.from_others * layers["gain"]
+    of_responses = slope[..., :n_responses]
+    of_responses += batch.from_others * layers["gain"]
     slope -= batch.y
     slope[np.isnan(batch.y)] = 0
-    mse = np.einsum("mij,mij->m", slope, slope) / (n_cells * n_responses)
+    mse = np.einsum("mij,mij->m", of_responses, of_responses) / (n_cells * n_responses)
 
     slope *= 2 / n_cells
     ones = np.ones((1, n_cells), slope.dtype)
     np.matmul(batch.inputs.mT, slope, out=gradients["skip"])
-    np.matmul(ones, batch.from_others * slope, out=gradients["gain"])
+    np.matmul(ones, batch.from_others * of_responses, out=gradients["gain"])
     for i in reversed(range(n_layers)):
         np.matmul(activations[i].mT, slope, out=gradients[f"weight{i}"])
         np.matmul(ones, slope, out=gradients[f"bias{i}"])
@@ -90,9 +91,9 @@ def _start(examples: Examples, shown_coef: np.ndarray, training: Training, rng: 
     # A wide layer on many noisy genes overfits, unless many responses share it.
     width = training.width or (64 if n_inputs < _FEW_INPUTS else int(32 * n_responses**0.2))
     hidden = [width] + [max(1, width // 2)] * ((training.depth or 2) - 1)
-    layers = new_layers(n_models, [n_inputs, *hidden, n_responses], rng)
+    layers = new_layers(n_models, [n_inputs, *hidden, examples.y.shape[1]], rng)
     layers["weight0"] *= 0.5
-    layers["skip"][:, :n_genes] = shown_coef
+    layers["skip"][:, :n_genes, :n_responses] = shown_coef
     return layers | {"gain": np.ones((n_models, 1, n_responses))}
 
 
@@ -105,7 +106,7 @@ def train_networks(
     *,
     swaps_genes: bool,
 ) -> Descent:
-    """Train one network for each row of cell `weights`."""
+    """Train one network for each row of cell `weights`. The side targets only shape the training."""
     _, n_cells, n_responses = examples.from_others.shape
     start = _start(examples, shown_coef, training, rng)
     flat, flat_gradient = flatten(start), flatten(start)
@@ -129,4 +130,6 @@ def train_networks(
             weight_decay=_WEIGHT_DECAY * n_responses**0.4,
             training=training,
         )
-    return Descent(layers, steps, losses)
+    last = sum(name.startswith("weight") for name in layers) - 1
+    outputs = {name: layers[name][..., :n_responses].copy() for name in ("skip", f"weight{last}", f"bias{last}")}
+    return Descent(layers | outputs, steps, losses)
