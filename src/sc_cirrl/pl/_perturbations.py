@@ -46,9 +46,9 @@ def drawn_rows(table: AnnData, groups: Sequence[str] | None, limit: int) -> tupl
         what = f"{n_all:,} perturbations" if len(rows) == n_all else f"The {limit} clearest of {n_all:,} perturbations"
     if len(rows) > 2:
         rows = rows[leaves_list(tree(table.obsm["direction"][rows]))]
-    # The blocks come first, in their order, and each keeps its members in the tree's.
+    # The blocks come first, in their order, and what is no hit comes last. Within each, the tree's order stays.
     block = table.obs["block"].cat.codes.to_numpy()[rows]
-    return rows[np.argsort(np.where(block < 0, table.n_obs, block.astype(int)), kind="stable")], what
+    return rows[np.lexsort([block, block < 0, ~table.obsm["direction"][rows].any(axis=1)])], what
 
 
 def reference_name(table: AnnData) -> str:

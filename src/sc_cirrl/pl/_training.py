@@ -97,6 +97,7 @@ def history(
         label = f"{name}\n{curve.iloc[0]:.3g} → {curve.iloc[-1]:.3g}"
         canvas.ax.plot(curve.index, curve / curve.iloc[0], color=colour, marker=".", markersize=4, label=label)
     canvas.own_legend()
+    canvas.ax.locator_params(axis="x", integer=True)
     # The two stages may differ a hundredfold in their number of steps.
     if model.predictor_history is not None:
         canvas.ax.set_xscale("symlog", linthresh=10)
