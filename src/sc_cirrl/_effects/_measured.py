@@ -9,10 +9,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from sc_cirrl._comparison import Contrast
-from sc_cirrl._effects._errors import Errors, Estimate, Forecast, fitted_scale
+from sc_cirrl._effects._errors import IS_ORDINARY, Errors, Estimate, Forecast, fitted_scale
+from sc_cirrl._effects._process import SLOPE_SD
 
-#: The prior standard deviation of the share by which all forecasts are too small, in a new screen.
-_SLOPE_SD = 0.2
 _N_ROUNDS = 3
 
 
@@ -38,7 +37,7 @@ def _shared(misses: Misses, forecast: np.ndarray, errors: Errors) -> tuple[np.nd
     """The level, the slope's part of each miss, and the variance of their sum, by a robust regression."""
     is_measured = np.isfinite(misses.noise)
     noisy = errors.plus(np.where(is_measured, misses.noise, 1))
-    terms = np.stack([np.broadcast_to(np.sqrt(misses.level_variance), forecast.shape), _SLOPE_SD * forecast], axis=2)
+    terms = np.stack([np.broadcast_to(np.sqrt(misses.level_variance), forecast.shape), SLOPE_SD * forecast], axis=2)
     terms = terms.swapaxes(0, 1)
     weights = is_measured / noisy.mean(noisy.variances)
     for _ in range(_N_ROUNDS):
@@ -72,7 +71,7 @@ class Posterior:
         left = np.where(is_measured, misses.value - level - stretch, 0)
         noise = np.where(is_measured, misses.noise + shared_variance, np.inf)
         apart = (noise + forecast.knockdown_variance + forecast.far_variance) / unit
-        scale = fitted_scale(left / np.sqrt(unit), forecast.expected / unit, apart, forecast.chances)
+        scale = fitted_scale(left / np.sqrt(unit), forecast.expected / unit, apart)
         forecast = replace(forecast, expected=forecast.expected * np.where(is_measured, scale, 1))
 
         prior, noise = forecast.errors(is_far=is_measured), np.where(is_measured, noise, 1)
@@ -111,4 +110,4 @@ def unexplained(forecast: Forecast, blind: Contrast, residual: Contrast) -> Esti
     misses = Misses.of(forecast, blind, residual)
     forecast = replace(Posterior.of(forecast, misses).forecast, knockdown_variance=np.zeros(1))
     sampling = np.where(residual.n_cells > 0, residual.variance, 1)
-    return Estimate(misses.value, forecast.errors().ordinary().plus(sampling), sampling, np.zeros(1))
+    return Estimate(misses.value, forecast.errors().weighted(IS_ORDINARY).plus(sampling), sampling, np.zeros(1))

@@ -15,7 +15,6 @@ _NOISE_FLOOR = 0.02
 _OWN_SHARE = 0.1
 #: In a small panel a weak program cannot be told from single genes. With this few, all own variance counts as real.
 _TOO_FEW_GENES = 4
-_A1 = _SK = _MO = 1
 
 
 def real_share(n_genes: int) -> float:
@@ -95,21 +94,15 @@ class Readouts:
     def understated(self, shifts: np.ndarray, slopes: np.ndarray) -> np.ndarray:
         """(perturbations, responses): what a regression on single cells, with these slopes, misses of the effects.
 
-        Counting noise shrinks each slope to the real share of its program's variance. A true shift has no such noise.
+        Counting noise shrinks each slope to the real share of its read-out's variance. A true shift has no such noise.
+        Only the program's part of that real variance counts, as the rest belongs to single genes.
         """
-        return (
-            shifts
-            * (1 - self._own_share)
-            / (self.signal + self._own_share)
-            * _A1
-            * self.signal
-            / (self.signal + self._own_share)
-        ) @ slopes
-
-    def as_patterns(self, shifts: np.ndarray) -> np.ndarray:
-        """In units of the cells' real variation, in which a move that cells seldom make counts for more."""
-        return self.as_distances(shifts)[:, self.noise < 1.01]
+        return (shifts * (1 - self._own_share) * self.signal / (self.signal + self._own_share) ** 2) @ slopes
 
     def as_distances(self, shifts: np.ndarray) -> np.ndarray:
         """In standard deviations of a cell."""
         return shifts / np.sqrt(self.signal + 1)
+
+    def as_patterns(self, shifts: np.ndarray) -> np.ndarray:
+        """The same without the read-outs that stand for many directions, which tell a length but not a pattern."""
+        return self.as_distances(shifts)[:, self.noise < 1.001]

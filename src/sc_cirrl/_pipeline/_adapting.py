@@ -1,4 +1,4 @@
-"""Cells' predictions, given where each label lies against the training controls. These need no controls of their own."""
+"""Cells' predictions and their errors, given where each label lies against the training controls."""
 
 from dataclasses import replace
 
@@ -6,7 +6,7 @@ import numpy as np
 
 from sc_cirrl._effects import Misses, Posterior, Shifts
 from sc_cirrl._pipeline._comparing import stored_labels
-from sc_cirrl._pipeline._effects import process_of, shared_targets
+from sc_cirrl._pipeline._effects import process_of
 from sc_cirrl._store import Result
 from sc_cirrl._utils._groups import group_means, group_sums
 from sc_cirrl._utils._messages import listing
@@ -67,14 +67,11 @@ def adapted(result: Result, labelled: np.ndarray) -> Result:
     averaged = group_means(result.predicted - result.offset, group, n_labels + 1)[:-1] - of_controls[0]
     shifts = Shifts(
         *(part[:-1] for part in _label_readouts(result, group, n_labels + 1)),
-        blind=averaged,
-        informed=averaged,
         is_own=(labels.carries @ model.preprocessor.targets_response(labels.target_names)).toarray(),
-        fold=np.full(n_labels, -1),
-        shared_targets=shared_targets(effects.trained, labels.carries, labels.target_names),
-        unlikeness=np.zeros(1),
+        overlap=effects.trained.overlap(labels.carries, labels.target_names),
+        added_variance=result.added_risk,
     )
-    forecast = process.informed(shifts)
+    forecast = process.informed(shifts, averaged)
     change = forecast.value - averaged
     change[0] = 0
     change = np.vstack([change + of_controls[1] - of_controls[0], np.zeros(len(model.heads))])

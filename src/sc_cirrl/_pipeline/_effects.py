@@ -10,7 +10,6 @@ from scipy import sparse
 from sc_cirrl._comparison import MIN_TESTED_CELLS, Contrast, Design, adjusted, compare, pvalue_of_differing
 from sc_cirrl._data import Preprocessor
 from sc_cirrl._effects import (
-    USUAL_CHANCES,
     EffectsModel,
     Estimate,
     Forecast,
@@ -27,7 +26,7 @@ from sc_cirrl._pipeline._comparing import Compared
 from sc_cirrl._store import Genes, Model, Result
 from sc_cirrl._utils._cells import Cells, Folds
 
-_CELLS_FOR_SLOPES = 50_000
+_ENOUGH_CELLS = 30_000
 
 
 def summary_axes(cells: Cells, representation: Representation, genes: Genes) -> np.ndarray:
@@ -36,7 +35,7 @@ def summary_axes(cells: Cells, representation: Representation, genes: Genes) -> 
     return choose_axes(cells.x, cells.env, decoder.loadings, decoder.own_variance)
 
 
-def head_coef(heads: list[Head]) -> np.ndarray:
+def _head_coef(heads: list[Head]) -> np.ndarray:
     """(fits, latents + 1, responses)."""
     for head in heads:
         if not np.isfinite(head.coef_by_fit).all():
@@ -56,8 +55,14 @@ def _fold_of(design: Design, fold: np.ndarray) -> np.ndarray:
     return np.where((design.n_cells > 0) & (square == mean**2), mean, -1).astype(int)
 
 
-def _within(design: Design, values: np.ndarray, rows: np.ndarray) -> np.ndarray:
-    """These cells' values, less their perturbations' and batches' means."""
+def _some_cells(design: Design) -> np.ndarray:
+    rows = np.flatnonzero(design.is_used)
+    return rows[:: 1 + len(rows) // _ENOUGH_CELLS]
+
+
+def _within(design: Design, values: np.ndarray) -> np.ndarray:
+    """Some cells' values, less their perturbations' and batches' means."""
+    rows = _some_cells(design)
     return values[rows] - design.terms[rows] @ design.solve(design.summed.T @ values)
 
 
@@ -83,62 +88,43 @@ def learn_effects(
     """`training` compares the training cells alone."""
     decoder, cells, (design, targets) = representation.decoder, training.cells, _by_targets(training)
     readouts, blind = Readouts.of(axes, decoder.loadings, decoder.own_variance), training.blind(heads)
-    residual, summary = compare(design, training.observed - blind), _shift(design, training.summary)
-    left_out_score = _shift(design, training.score)
+    residual, left_out_score = compare(design, training.observed - blind), _shift(design, training.score)
+    shifts = {
+        "readouts": readouts.denoised(_shift(design, training.summary), readouts.sampling(design.noise)),
+        "latents": _shift(design, training.latents),
+        "left_out_score": left_out_score,
+        "score": left_out_score + _shift(design, cells.score - cells.left_out_score),
+        "effect": _shift(design, blind) + residual.shift,
+        "n_measured": residual.n_cells,
+    }
     trained = Trained(
         target_names=training.labels.target_names,
         target_pairs=np.column_stack(targets.nonzero()),
         fold=_fold_of(design, cells.fold),
-        readouts=readouts.denoised(summary, readouts.sampling(design.noise)).astype(np.float32),
-        latents=_shift(design, training.latents).astype(np.float32),
-        left_out_score=left_out_score.astype(np.float32),
-        score=(left_out_score + _shift(design, cells.score - cells.left_out_score)).astype(np.float32),
-        effect=(_shift(design, blind) + residual.shift).astype(np.float32),
-        noise=np.zeros(0),
         is_own=(targets @ preprocessor.targets_response(training.labels.target_names)).toarray().astype(bool),
+        **{name: values.astype(np.float32) for name, values in shifts.items()},
     )
-    is_measured = residual.n_cells > 0
-    squares = np.where(is_measured, residual.own_variance, 0) * residual.n_cells**2
-    cell_variance = (squares.sum(axis=0) + residual.n_controls * residual.cell_variance) / (
+    squares = (np.where(residual.n_cells > 0, residual.own_variance, 0) * residual.n_cells**2).sum(axis=0)
+    pooled = (squares + residual.n_controls * residual.cell_variance) / (
         residual.n_cells.sum(axis=0) + residual.n_controls
     )
-    cell_variance = np.maximum(cell_variance, 1e-8 * np.array([head.spread()[1] for head in heads]))
-    trained = replace(
-        trained,
-        noise=np.divide(1, residual.n_cells, where=is_measured, out=np.full(is_measured.shape, np.inf, np.float32)),
-    )
-
-    rows = np.flatnonzero(design.is_used)
-    rows = rows[:: 1 + len(rows) // _CELLS_FOR_SLOPES]
-    is_known = ~np.isnan(training.observed)
-    z, y = (_within(design, part, rows) for part in (training.summary, np.where(is_known, training.observed, blind)))
-    reference = design.is_control if design.is_control.any() else design.is_used
+    filled = np.where(np.isnan(training.observed), blind, training.observed)
+    is_reference = design.is_control if design.is_control.any() else design.is_used
     model = EffectsModel(
         readouts=readouts,
-        slopes=readouts.slopes(z, y),
-        origin=training.summary[reference].mean(axis=0, dtype=float),
-        n_controls=int(reference.sum()),
-        cell_variance=cell_variance,
+        slopes=readouts.slopes(_within(design, training.summary), _within(design, filled)),
+        origin=training.summary.mean(axis=0, dtype=float, where=is_reference[:, None]),
+        n_controls=int(is_reference.sum()),
         trained=trained,
+        cell_variance=np.maximum(pooled, [1e-8 * head.spread()[1] for head in heads]),
         calibration=np.ones(len(heads)),
-        chances=USUAL_CHANCES,
     )
-    return model.calibrated(head_coef(heads))
-
-
-def shared_targets(trained: Trained, targets: sparse.csr_array, target_names: np.ndarray) -> sparse.csr_array:
-    """(perturbations, training perturbations): the cosine of their sets of targets."""
-    row, target = trained.target_pairs.T
-    column = pd.Index(target_names).get_indexer(trained.target_names)[target]
-    weights, is_shared = np.bincount(row)[row] ** -0.5, column >= 0
-    shape = len(target_names), len(trained.fold)
-    old = sparse.csr_array((weights[is_shared], (column[is_shared], row[is_shared])), shape)
-    return sparse.csr_array(sparse.diags_array(np.maximum(targets.sum(axis=1), 1) ** -0.5) @ targets @ old)
+    return replace(model, calibration=Process(model, _head_coef(heads)).calibration())
 
 
 def process_of(model: Model) -> Process:
     assert model.effects is not None
-    return Process(model.effects, head_coef(model.heads))
+    return Process(model.effects, _head_coef(model.heads))
 
 
 @dataclass(frozen=True)
@@ -175,38 +161,32 @@ class Evidence:
 
     @cached_property
     def shifts(self) -> Shifts:
-        result, compared, design, effects = self.result, self.compared, self.design, self.process.model
-        names, summary = compared.labels.target_names, _shift(design, compared.summary)
-        shared, informed = shared_targets(effects.trained, compared.targets, names), self.blind.shift
-        if result.reading.is_new and shared.nnz:
-            coef, score = self.process.coef[-1], compared.score + result.score - result.left_out_score
-            informed = _shift(design, compared.latents) @ coef[:-1] + _shift(design, score) * coef[-1]
-        rows = np.flatnonzero(design.is_used)
-        rows = rows[:: 1 + len(rows) // _CELLS_FOR_SLOPES]
+        compared, design, effects = self.compared, self.design, self.process.model
+        names = compared.labels.target_names
         return Shifts(
-            readouts=summary,
-            variances=effects.readouts.sampling(design.noise, _within(design, compared.summary, rows).var(axis=0)),
-            blind=self.blind.shift,
-            informed=informed,
-            is_own=compared.hits_own(result.model.preprocessor.targets_response(names)),
-            fold=_fold_of(design, result.fold),
-            shared_targets=shared,
-            unlikeness=np.zeros(1),
+            readouts=_shift(design, compared.summary),
+            variances=effects.readouts.sampling(design.noise, _within(design, compared.summary).var(axis=0)),
+            is_own=compared.hits_own(self.result.model.preprocessor.targets_response(names)),
+            overlap=effects.trained.overlap(compared.targets, names),
+            added_variance=self.result.added_variance[_some_cells(design)].mean(axis=0) * self.result.reading.is_new,
         )
 
     @property
     def is_unlike_training(self) -> np.ndarray:
-        return self.process.model.unexplored(self.shifts.readouts, self.shifts.variances) > 2
+        return self.process.model.far_variance(self.shifts.readouts, self.shifts.variances).any(axis=1)
 
     @cached_property
     def predicted(self) -> Forecast:
-        return self.process.blind(self.shifts)
+        return self.process.blind(self.shifts, self.blind.shift, _fold_of(self.design, self.result.fold))
 
     @cached_property
     def estimate(self) -> Estimate:
         """In the fit's own cells, what training measured is what these cells measure, so it counts only once."""
-        is_informed = self.result.reading.is_new and self.shifts.shared_targets.nnz
-        forecast = self.process.informed(self.shifts) if is_informed else self.predicted
+        result, forecast = self.result, self.predicted
+        if result.reading.is_new and self.shifts.overlap.nnz:
+            coef, score = self.process.coef[-1], self.compared.score + result.score - result.left_out_score
+            predicted = _shift(self.design, self.compared.latents) @ coef[:-1] + _shift(self.design, score) * coef[-1]
+            forecast = self.process.informed(self.shifts, predicted)
         return best_estimate(forecast, self.blind, self.observed, self.residual)
 
     def has_reference(self, min_cells: int) -> np.ndarray:

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from sc_cirrl._data import Labelling
-from sc_cirrl._effects import USUAL_CHANCES, EffectsModel, Readouts, Trained
+from sc_cirrl._effects import EffectsModel, Readouts, Trained
 from sc_cirrl._head import Regression
 from sc_cirrl._latents import Decoder
 from sc_cirrl._utils._groups import group_sums
@@ -59,7 +59,7 @@ def migrated_effects(entry: dict[str, Any], regressions: list[Regression], decod
         left_out_score=shifts[:, -2],
         score=shifts[:, -2],
         effect=shifts[:, -1],
-        noise=np.where(n_cells[1:] > 0, 1 / np.maximum(n_cells[1:], 1), np.inf),
+        n_measured=n_cells[1:],
         is_own=np.column_stack([each.is_own[first[1:]] for each in regressions]),
     )
     return EffectsModel(
@@ -70,5 +70,4 @@ def migrated_effects(entry: dict[str, Any], regressions: list[Regression], decod
         cell_variance=np.array([_residual_variance(each.sums) for each in regressions]),
         trained=trained,
         calibration=np.ones(len(regressions)),
-        chances=USUAL_CHANCES,
     )
