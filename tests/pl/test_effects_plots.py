@@ -54,3 +54,29 @@ def test_refusals(table, panel):
     ]:
         with pytest.raises((ValueError, KeyError), match=match):
             pl.effects(**arguments)
+
+
+@pytest.mark.parametrize("level", [0.9, 0.9999])
+def test_an_interval_through_zero_is_never_coloured_as_a_hit(panel, level):
+    ax = pl.effects(tl.effects(panel, response="fitness", level=level), fdr=0.3)
+    ends = np.array(ax.collections[0].get_segments())[..., 0]
+    assert labels(ax.get_legend().get_texts())[0].startswith("hit")
+    assert (ends.prod(axis=1) > 0).all()
+
+
+def test_contexts_are_drawn_side_by_side(panel):
+    table = tl.effects(panel, groupby="batch")
+    ax = pl.effects(table, response="score", n_perturbations=4)
+    names, own = labels(ax.get_yticklabels()), table[table["response"] == "score"].set_index(["group", "perturbation"])
+    for group, lines in zip(labels(ax.get_legend().get_texts()), ax.collections, strict=False):
+        segments = np.array(lines.get_segments())
+        expected = own.loc[group].loc[[names[row] for row in segments[:, 0, 1].round().astype(int)]]
+        np.testing.assert_allclose(segments[..., 0], expected[["effect_low", "effect_high"]])
+    ax = pl.effects(table)
+    columns = [name.split(", ") for name in labels(ax.get_xticklabels())]
+    assert [group for _, group in columns] == ["batch1", "batch2"] * 3
+    expected = table.pivot(index="perturbation", columns=["response", "group"], values="effect")
+    np.testing.assert_allclose(
+        ax.images[0].get_array(), expected.loc[labels(ax.get_yticklabels()), list(map(tuple, columns))]
+    )
+    assert len(pl.effects(table, kind="scatter").lines) > 1

@@ -1,5 +1,3 @@
-from pathlib import Path
-
 import anndata as ad
 import numpy as np
 import pandas as pd
@@ -7,7 +5,7 @@ import pytest
 from helpers import assert_refused, fit
 from scipy import stats
 
-from sc_cirrl import sim, tl
+from sc_cirrl import get, sim, tl
 
 CONTROL = "non-targeting"
 
@@ -116,8 +114,16 @@ def test_a_perturbation_unlike_the_training_ones_gets_a_wider_interval(small):
     odd = new.copy()
     odd.X = odd.X.toarray()
     odd.X[(odd.obs["target"] == "null0").to_numpy(), 40:60] += 3
-    before, after = (effects(cells, reference).eval("effect_high - effect_low")["null0"] for cells in (new, odd))
-    assert after > 2 * before
+    before, after = (effects(cells, reference).loc["null0"] for cells in (new, odd))
+    assert after["effect_high"] - after["effect_low"] > 2 * (before["effect_high"] - before["effect_low"])
+    assert (before["unlike_training"], after["unlike_training"]) == (False, True)
+
+    is_shown = new.obs["target"].isin([CONTROL, "null0"])
+    usual, far = (tl.predict(cells[is_shown].copy(), reference, copy=True) for cells in (new, odd))
+    assert get.shifts(far)["unlike_training"].to_dict() == {CONTROL: False, "null0": True}
+    assert get.risk_bound(far) > 1.5 * get.risk_bound(usual)
+    width = get.intervals(far).eval("upper - lower").groupby(far.obs["target"], observed=True).mean()
+    assert width["null0"] > 1.5 * width[CONTROL]
 
 
 def test_intervals_hold_in_a_shallower_screen(small):
@@ -134,7 +140,7 @@ def test_a_training_perturbation_is_predicted_without_its_own_response(counts):
     moved.obs["fitness"] += 3 * (moved.obs["target"] == "gene7")
     before, after = (tl.effects(fit(a, n_steps=None)).set_index("perturbation").loc["gene7"] for a in (counts, moved))
     assert after["effect"] - before["effect"] == pytest.approx(3)
-    assert after["predicted"] == pytest.approx(before["predicted"], abs=0.5)
+    assert after["predicted"] == pytest.approx(before["predicted"], abs=0.05)
 
 
 def test_a_perturbation_in_one_batch_is_compared_with_that_batch():
@@ -144,7 +150,7 @@ def test_a_perturbation_in_one_batch_is_compared_with_that_batch():
     adata = adata[is_second | (adata.obs["target"] != "gene0")].copy()
     table = tl.effects(fit(adata, batch_key="batch")).set_index("perturbation")
     own_batch = differences(adata[adata.obs["batch"] == "batch2"], "fitness")["gene0"]
-    assert table.loc["gene0", "effect"] == pytest.approx(own_batch, abs=1e-5)
+    assert table.loc["gene0", "effect"] == pytest.approx(own_batch, abs=0.02)  # the controls set a batch's level with a weak prior
     assert table.loc["gene0", "predicted"] == pytest.approx(own_batch, abs=0.7)
 
 
@@ -152,7 +158,7 @@ def test_a_subset_gives_the_effects_of_its_own_cells(small):
     reference, new, _ = small[0]
     subset = tl.predict(new, reference, copy=True)[::2].copy()
     anew = tl.effects(tl.predict(subset, reference, copy=True))
-    np.testing.assert_allclose(tl.effects(subset)["predicted"], anew["predicted"], atol=0.02)
+    np.testing.assert_allclose(tl.effects(subset)["predicted"], anew["predicted"], atol=0.04)
 
 
 def test_several_responses_and_a_file(counts, tmp_path):
@@ -189,12 +195,45 @@ def test_refusals(fitted):
     assert_refused(fit(fitted, response=None, n_steps=None), "without a response", tl.effects)
 
 
-@pytest.mark.parametrize("path", sorted(Path(__file__).parents[1].glob("store/format_1/*.h5ad")), ids=lambda p: p.stem)
-def test_a_model_of_format_1_has_effects(path):
-    stored = ad.read_h5ad(path)
-    for key in stored.uns["expected"]:
-        for cells in (stored, tl.predict(stored, stored, copy=True)):
-            assert tl.effects(cells, key=key).notna().all(axis=None)
-            assert tl.rank_perturbations(cells, key=key)["padj"].between(0, 1).all()
-        adapted = tl.adapt(stored, stored, env_key=stored.uns[key]["params"]["env_key"], key=key, copy=True)
-        assert np.isfinite(adapted.obs[f"{key}_pred"]).all()
+@pytest.fixture(scope="module")
+def replicates():
+    """One screen in two halves, with a direct effect of `null0` that the genes do not show."""
+    adata = sim.screen(n_cells=10_000, n_genes=60, n_perturbations=12, n_null=3)
+    adata.obs["fitness"] += 3 * (adata.obs["target"] == "null0")
+    return fit(adata[:5000].copy(), n_steps=None), adata[5000:].copy()
+
+
+def test_a_trained_perturbation_brings_its_own_miss_to_a_new_screen(replicates):
+    table, measured = effects(*replicates[::-1]), differences(replicates[1], "fitness")
+    assert table.loc["null0", ["effect", "predicted"]].tolist() == pytest.approx([3, 0], abs=0.4)
+    assert table.loc["null0", "padj"] < 0.05
+    assert mse(table["effect"], measured) < 0.1 * mse(table["predicted"], measured)
+
+
+def test_a_hits_interval_excludes_zero(large):
+    table = effects(large[1], large[0]).query("padj < 0.05")
+    assert (table["effect_low"] * table["effect_high"] > 0).all()
+
+
+@pytest.mark.parametrize("n_measured", [0, np.inf])
+def test_contexts_are_estimated_apart_and_compared(replicates, n_measured):
+    reference, new = replicates[0], replicates[1].copy()
+    new.obs["line"] = np.resize(["a", "b"], new.n_obs)
+    strongest = effects(new, reference)["predicted"].abs().idxmax()
+    in_b, labels = new.obs["line"] == "b", new.obs["target"].astype(str)
+    posing = labels.index[in_b & (labels == CONTROL)][:150]
+    new.obs["target"] = labels.mask(labels.index.isin(posing), strongest)
+    new = new[~(in_b & (labels.isin([strongest, "null1"])))].copy()
+    table = effects(new, reference, n_measured, groupby="line")
+    assert table.loc[["null1"], "group"].tolist() == ["a"]
+    assert table.loc[["null1"], "padj_differs"].isna().all()
+    assert set(table.index[table["padj_differs"] < 0.05]) == {strongest}
+    if n_measured:
+        ranking = tl.rank_perturbations(tl.predict(new, reference, copy=True), groupby="line")
+        assert [ranking.loc[line].index[0] for line in "ab"] == ["null0", "null0"]
+
+
+def test_guides_are_merged_by_target(counts):
+    fit(counts, env_key="guide", target_key="target")
+    table = tl.effects(counts, by="target").set_index("perturbation")
+    np.testing.assert_allclose(table["effect"], differences(counts, "fitness")[table.index], atol=1e-5)

@@ -123,8 +123,8 @@ class Estimate:
 
     @property
     def variance(self) -> np.ndarray:
-        """That of the Gaussian with the same 95% interval."""
-        return (self.errors.margin(0.95) / ndtri(0.975)) ** 2 + self.far_variance
+        """That of the Gaussian with the same 95% interval, leaving out the far variance."""
+        return (self.errors.margin(0.95) / ndtri(0.975)) ** 2
 
     @cached_property
     def wrong_sign(self) -> np.ndarray:

@@ -200,11 +200,11 @@ class Process:
         return self._forecast(shifts, rows, found, np.ones(1), np.zeros(1))
 
     def _likeness(self, readouts: np.ndarray, link: sparse.csr_array) -> float:
-        """How alike the two contexts are, from 0 to 1: the correlation of the same targets' shifts in the genes."""
+        """How alike the two contexts are, from 0 to 1: the share of the same targets' shifts in the genes that recurs."""
         is_linked, prior = link.sum(axis=1) > 0, 1 / self.model.n_controls
         pair = readouts, link @ self.model.trained.readouts
         new, old = (self.model.readouts.as_patterns(part[is_linked]) for part in pair)
-        return max(((new * old).sum() + prior) / (np.linalg.norm(new) * np.linalg.norm(old) + prior), 0)
+        return np.clip(((new * old).sum() + prior) / ((old**2).sum() + prior), 0, 1)
 
     def informed(self, shifts: Shifts, predicted: np.ndarray) -> Forecast:
         """From all that training measured: `predicted` is by the models that saw every training perturbation.
@@ -212,8 +212,7 @@ class Process:
         A perturbation also inherits the own misses of those that share its targets, as far as the contexts are alike.
         """
         trained, weights = self.model.trained, self._weights
-        readouts = self.model.readouts.denoised(shifts.readouts, shifts.variances)
-        rows = self._rows(readouts, predicted)
+        rows = self._rows(self.model.readouts.denoised(shifts.readouts, shifts.variances), predicted)
         found, (shared, _) = (
             self._regress(weights, part, np.full(len(part.total), -1)) for part in (rows, self._trained)
         )
@@ -222,6 +221,6 @@ class Process:
         noise = 1 / np.maximum(trained.n_measured, 1)
         trust = (trained.n_measured > 0) * (1 - noise * weights)
         link = sparse.diags_array(1 / np.maximum(shifts.overlap.sum(axis=1), 1)) @ shifts.overlap
-        link *= self._likeness(readouts, link)
+        link *= self._likeness(shifts.readouts, link)
         found[0] += link @ (trust * (self._misses - shared - absorbed))
         return self._forecast(shifts, rows, found, 1 - link.power(2) @ trust, link.power(2) @ (trust**2 * noise))

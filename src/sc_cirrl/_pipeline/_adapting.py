@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from sc_cirrl._data import Labels
 from sc_cirrl._effects import Misses, Posterior, Shifts
 from sc_cirrl._pipeline._comparing import stored_labels
 from sc_cirrl._pipeline._effects import process_of
@@ -15,25 +16,23 @@ from sc_cirrl._utils._messages import listing
 _LEVEL_SHARE = 0.05
 
 
-def _label_readouts(result: Result, group: np.ndarray, n_groups: int) -> tuple[np.ndarray, np.ndarray]:
-    """Each group's shift in the read-outs from the training controls, and its sampling variances."""
-    effects, sizes = result.model.effects, np.maximum(np.bincount(group, minlength=n_groups), 1)
+def _label_shifts(
+    result: Result, codes: np.ndarray, n_labels: int, own_controls: bool
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each label's shift in the read-outs, and its sampling variances. The reference is label 0, or else training's."""
+    effects, sizes = result.model.effects, np.bincount(codes + 1, minlength=n_labels + 1)[1:]
     assert effects is not None
-    shifts = group_means(result.summary, group, n_groups) - effects.origin
-    return shifts, effects.readouts.sampling(1 / sizes + 1 / effects.n_controls)
+    means = group_means(result.summary, codes + 1, n_labels + 1)[1:]
+    origin, n_controls = (means[0], sizes[0]) if own_controls and sizes[0] else (effects.origin, effects.n_controls)
+    noise = np.divide(1, sizes, out=np.full(n_labels, np.inf), where=sizes > 0) + 1 / n_controls
+    return means - origin, effects.readouts.sampling(noise)
 
 
-def far_variance(result: Result) -> tuple[np.ndarray, np.ndarray]:
-    """(labels + 1, responses): what each label adds to the squared error by being unlike anything in training.
-
-    Also returns each cell's row, which is the last for a cell without a label.
-    """
-    effects, codes, n_labels = result.model.effects, result.env.codes, len(result.env.categories)
+def far_variance(result: Result) -> tuple[Labels, np.ndarray]:
+    """What each label adds to each response's squared error by being unlike anything in training."""
+    labels, effects = stored_labels(result), result.model.effects
     assert effects is not None
-    group = np.where(codes < 0, n_labels, codes)
-    far = effects.far_variance(*_label_readouts(result, group, n_labels + 1))
-    far[-1] = 0
-    return far, group
+    return labels, effects.far_variance(*_label_shifts(result, labels.codes, len(labels.names), own_controls=True))
 
 
 def _misses(
@@ -65,13 +64,22 @@ def adapted(result: Result, labelled: np.ndarray) -> Result:
     # What the controls are predicted, and what they measured. An intercept that suits perturbed cells parts the two.
     of_controls = np.array([[head.origin[:-1] @ head.coef + head.intercept, head.origin[-1]] for head in model.heads]).T
     averaged = group_means(result.predicted - result.offset, group, n_labels + 1)[:-1] - of_controls[0]
+    # A target's own transcript misleads the predictions. Depth's part of the artefacts is in the response too.
+    coef, hits_gene = (
+        process.coef[-1],
+        (labels.carries @ model.preprocessor.targeted(labels.target_names)).sum(axis=1) > 0,
+    )
+    of_latents, of_score, _ = np.split(
+        group_means(result.artefacts, group, n_labels + 1)[:-1], [model.n_latent, -len(model.heads)], axis=1
+    )
+    misled = hits_gene[:, None] * (of_latents @ coef[:-1] + of_score * coef[-1])
     shifts = Shifts(
-        *(part[:-1] for part in _label_readouts(result, group, n_labels + 1)),
+        *_label_shifts(result, labels.codes, n_labels, own_controls=False),
         is_own=(labels.carries @ model.preprocessor.targets_response(labels.target_names)).toarray(),
         overlap=effects.trained.overlap(labels.carries, labels.target_names),
         added_variance=result.added_risk,
     )
-    forecast = process.informed(shifts, averaged)
+    forecast = process.informed(shifts, averaged - misled)
     change = forecast.value - averaged
     change[0] = 0
     change = np.vstack([change + of_controls[1] - of_controls[0], np.zeros(len(model.heads))])

@@ -1,31 +1,49 @@
 from functools import partial
+from typing import Any
 
 import numpy as np
 import pandas as pd
 from anndata import AnnData
 
+from sc_cirrl._data import Labels
 from sc_cirrl._head import check_level, conformal_bound, environment_sums
+from sc_cirrl._pipeline._adapting import far_variance
 from sc_cirrl._pipeline._comparing import require_labels
 from sc_cirrl._pipeline._describing import splits
-from sc_cirrl._store import Result, find, read_model, read_result
-from sc_cirrl.get._tables import Responses, added_risk, by_response
+from sc_cirrl._store import Result, find, has_cells, read_model, read_result
+from sc_cirrl.get._tables import Responses, by_response
 
 
-def _intervals(result: Result, cells: pd.Index, level: float, response: int) -> pd.DataFrame:
+def added_risk(adata: Any, key: str | None, level: float) -> np.ndarray | float:
+    """What the cells beside a model add to each response's bound, as a screen and in the farthest perturbations."""
+    if not has_cells(adata, key):
+        return 0.0
+    result = read_result(adata, key)
+    result.model.positions(None)
+    labels, far = far_variance(result)
+    is_new = result.reading.is_new | (result.model.training_env(labels.names[1:]) < 0)
+    far = far[1:][is_new & (labels.sizes()[1:] > 0)]
+    return result.added_risk + (np.quantile(far, level, axis=0, method="higher") if len(far) else 0)
+
+
+def _intervals(
+    result: Result, cells: pd.Index, far: tuple[Labels, np.ndarray], level: float, response: int
+) -> pd.DataFrame:
     model, predicted = result.model, result.predicted[:, response]
     assert model.calibration is not None
-    head, added = model.heads[response], result.added_variance[:, response]
+    head, (labels, of_label) = model.heads[response], far
+    added = result.added_variance[:, response] + np.append(of_label[:, response], 0)[labels.codes]
     fitted = result.latents @ head.coef[:-1] + result.score[:, response] * head.coef[-1] + head.intercept
     lower, upper = predicted + model.calibration.margins(head, response, fitted, added, level).T
     return pd.DataFrame({"pred": predicted, "lower": lower, "upper": upper}, cells)
 
 
-def _shifts(result: Result, env: pd.Categorical, response: int) -> pd.DataFrame:
+def _shifts(result: Result, env: pd.Categorical, unlike: np.ndarray, response: int) -> pd.DataFrame:
     labels, score = pd.Index(env.categories.astype(str), name="perturbation"), result.left_out_score[:, [response]]
     (sums,) = environment_sums(result.latents, score, np.zeros_like(score), env.codes, len(labels))
     covering = result.model.heads[response].covering_gamma(sums[:, :-1, :-1])
     columns = {"n_cells": sums[:, 0, 0].astype(int), "split": splits(result, labels, response)}
-    return pd.DataFrame(columns | {"covering_gamma": covering}, labels)
+    return pd.DataFrame(columns | {"covering_gamma": covering, "unlike_training": labels.isin(unlike)}, labels)
 
 
 def risk_bound(adata: AnnData, *, level: float = 0.9, response: str | None = None, key: str | None = None) -> float:
@@ -33,7 +51,8 @@ def risk_bound(adata: AnnData, *, level: float = 0.9, response: str | None = Non
 
     It is a conformal quantile of the training targets' left-out errors, and holds for perturbations like those and of
     similar size. After `predict` it is raised by as much as the new screen's differences should cost, or as its
-    measured controls show. It does not change when the AnnData is subset.
+    measured controls show. It is raised again if more than `1 - level` of the new or held-out perturbations beside the
+    model are unlike anything in training.
 
     Parameters
     ----------
@@ -61,9 +80,8 @@ def risk_bound(adata: AnnData, *, level: float = 0.9, response: str | None = Non
     check_level(level)
     model = read_model(adata, key)
     position = model.position(response)
-    return conformal_bound(model.heads[position].target_mse, level) + float(
-        np.broadcast_to(added_risk(adata, key), len(model.heads))[position]
-    )
+    added = np.broadcast_to(added_risk(adata, key, level), len(model.heads))[position]
+    return conformal_bound(model.heads[position].target_mse, level) + float(added)
 
 
 def intervals(
@@ -71,7 +89,8 @@ def intervals(
 ) -> pd.DataFrame:
     """A prediction interval for each cell, calibrated on left-out perturbations.
 
-    Coverage holds on average over perturbations like the training ones, not within each.
+    Coverage holds on average over perturbations like the training ones, not within each. The intervals are wider in
+    a perturbation or a screen that is unlike those.
 
     Parameters
     ----------
@@ -98,7 +117,9 @@ def intervals(
     """
     check_level(level)
     result = read_result(adata, key)
-    return by_response(result.model, response, partial(_intervals, result, find(adata, key)[0].obs_names, level))
+    result.model.positions(response)
+    table_of = partial(_intervals, result, find(adata, key)[0].obs_names, far_variance(result), level)
+    return by_response(result.model, response, table_of)
 
 
 def shifts(adata: AnnData, *, response: Responses = None, key: str | None = None) -> pd.DataFrame:
@@ -117,7 +138,8 @@ def shifts(adata: AnnData, *, response: Responses = None, key: str | None = None
     -------
     A row per perturbation: `n_cells`, `split` and `covering_gamma`, the least γ whose set of shifts holds its latents
     and score. 0 looks like the controls, and 1 like the training cells on average. A perturbation that acts on the
-    response directly can have a small value and a large error.
+    response directly can have a small value and a large error. `unlike_training` is as in
+    :func:`~sc_cirrl.tl.effects`.
 
     Examples
     --------
@@ -129,4 +151,7 @@ def shifts(adata: AnnData, *, response: Responses = None, key: str | None = None
     """
     result = read_result(adata, key)
     require_labels(result)
-    return by_response(result.model, response, partial(_shifts, result, result.env.remove_unused_categories()))
+    result.model.positions(response)
+    labels, far = far_variance(result)
+    table_of = partial(_shifts, result, result.env.remove_unused_categories(), labels.names[far.any(axis=1)])
+    return by_response(result.model, response, table_of)

@@ -10,7 +10,7 @@ from sc_cirrl._data import as_list
 from sc_cirrl._utils._messages import listing, suggestion
 from sc_cirrl.pl._canvas import BLUE, INK, Canvas, documented, short
 from sc_cirrl.pl._heat_map import clustered_order, draw_heat_map, heat_map_size
-from sc_cirrl.pl._intervals import by_significance, draw_intervals, intervals_size
+from sc_cirrl.pl._intervals import by_significance, draw_intervals, draw_side_by_side, intervals_size, is_hit
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -23,7 +23,7 @@ _N_RANKED, _N_NAMED = 25, 6
 def _chosen(table: pd.DataFrame, response: str | Sequence[str] | None) -> pd.DataFrame:
     if (
         not isinstance(table, pd.DataFrame)
-        or not {"response", "perturbation", "effect", "padj"} <= set(table)
+        or not {"response", "perturbation", "effect", "effect_low", "effect_high", "pvalue", "padj"} <= set(table)
         or table.empty
     ):
         raise ValueError("`table` must be what `sc_cirrl.tl.effects` returns, or some of its rows.")
@@ -41,11 +41,15 @@ def _clearest(table: pd.DataFrame, n_perturbations: int | None) -> pd.DataFrame:
 
 
 def _draw_ranked(canvas: Canvas, table: pd.DataFrame, fdr: float) -> dict[str, str]:
-    table = table.set_index("perturbation").sort_values("effect", ascending=False)
-    draw_intervals(canvas, table, fdr)
-    if (table["n_measured"] > 0).any():
-        canvas.ax.plot(table["predicted"], np.arange(len(table)), "|", color=BLUE, label="predicted from the genes")
-    canvas.own_legend()
+    order = table.groupby("perturbation")["effect"].transform("mean").to_numpy()
+    table = table.set_index("perturbation").iloc[np.argsort(-order, kind="stable")]
+    if "group" in table:
+        draw_side_by_side(canvas, table, fdr)
+    else:
+        draw_intervals(canvas, table, fdr)
+        if (table["n_measured"] > 0).any():
+            canvas.ax.plot(table["predicted"], np.arange(len(table)), "|", color=BLUE, label="predicted from the genes")
+        canvas.own_legend()
     return {"xlabel": "effect against the controls, with its interval"}
 
 
@@ -68,13 +72,20 @@ def _draw_scatter(canvas: Canvas, table: pd.DataFrame, fdr: float) -> dict[str, 
 
 
 def _draw_heat_map(canvas: Canvas, table: pd.DataFrame, fdr: float) -> dict[str, str]:
-    effect, padj = (table.pivot(index="perturbation", columns="response", values=name) for name in ("effect", "padj"))
-    rows, columns = clustered_order(effect.to_numpy()), clustered_order(effect.to_numpy().T)
+    table = table.assign(hit=is_hit(table, fdr) * 1.0, group=table.get("group", ""))
+    effect, hit = (
+        table.pivot(index="perturbation", columns=["response", "group"], values=name) for name in ("effect", "hit")
+    )
+    # A response's groups stay side by side.
+    by_response = effect.T.groupby(level="response").mean()
+    place = by_response.index[clustered_order(by_response.to_numpy())].get_indexer(effect.columns.get_level_values(0))
+    rows, columns = clustered_order(effect.to_numpy()), np.lexsort((effect.columns.codes[1], place))
+    effect.columns = [f"{response}, {group}" if group else response for response, group in effect.columns]
     limit = np.nanquantile(effect.abs(), 0.99) or 1
     draw_heat_map(canvas, effect.iloc[rows, columns], limit=limit, legend="effect against the controls")
     if max(effect.shape) > 60:
         return {}
-    hit_rows, hit_columns = np.nonzero(padj.iloc[rows, columns].to_numpy() < fdr)
+    hit_rows, hit_columns = np.nonzero(hit.iloc[rows, columns].to_numpy() == 1)
     canvas.ax.plot(hit_columns, hit_rows, "o", color=INK, markeredgecolor="white", markeredgewidth=0.4, markersize=3)
     return {"xlabel": f"dots: adjusted p < {fdr:g}"}
 
@@ -96,7 +107,7 @@ def effects(
     Parameters
     ----------
     table
-        From :func:`sc_cirrl.tl.effects`.
+        From :func:`sc_cirrl.tl.effects`. If that had `groupby`, the groups are drawn side by side.
     kind
         `"ranked"`, the default for one response: the effects with their intervals, and where the response was measured
         also the predicted ones. `"heatmap"`, the default for several: perturbations × responses, both clustered.
@@ -106,7 +117,7 @@ def effects(
     n_perturbations
         Show only this many, the clearest. By default all, or 25 when ranked.
     fdr
-        Mark the effects whose adjusted p-value is under this.
+        Mark the effects whose adjusted p-value is under this, and whose interval excludes 0.
     {common}
     """
     table = _chosen(table, response)
@@ -119,13 +130,13 @@ def effects(
     if kind == "scatter" and (table := table.dropna(subset="observed")).empty:
         raise ValueError("The response was not measured in both the controls and a perturbation. Use `kind='ranked'`.")
     shown = _clearest(table, n_perturbations or (_N_RANKED if kind == "ranked" else None))
-    n_shown = shown["perturbation"].nunique()
+    n_shown, n_groups = shown["perturbation"].nunique(), shown["group"].nunique() if "group" in shown else 1
     draw, size = {
-        "ranked": (_draw_ranked, intervals_size(n_shown)),
+        "ranked": (_draw_ranked, intervals_size(n_shown, n_groups)),
         "scatter": (_draw_scatter, (6.5, 4.5)),
-        "heatmap": (_draw_heat_map, heat_map_size(n_shown, len(responses))),
+        "heatmap": (_draw_heat_map, heat_map_size(n_shown, len(responses) * n_groups)),
     }[kind]
     canvas = Canvas.open(ax, show, return_fig, size)
-    n_hits, n_all = (rows["perturbation"].nunique() for rows in (table[table["padj"] < fdr], table))
+    n_hits, n_all = (rows["perturbation"].nunique() for rows in (table[is_hit(table, fdr)], table))
     what = short(responses[0]) if len(responses) == 1 else f"some of {len(responses)} responses"
     return canvas.close(f"{n_hits:,} of {n_all:,} perturbations change {what}", **draw(canvas, shown, fdr))

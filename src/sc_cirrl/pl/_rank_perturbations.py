@@ -7,7 +7,7 @@ from anndata import AnnData
 from sc_cirrl import tl
 from sc_cirrl._store import read_model
 from sc_cirrl.pl._canvas import Canvas, documented, short
-from sc_cirrl.pl._intervals import draw_intervals, intervals_size
+from sc_cirrl.pl._intervals import draw_intervals, intervals_size, is_hit
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -51,6 +51,6 @@ def rank_perturbations(
     canvas = Canvas.open(ax, show, return_fig, intervals_size(len(top)))
     draw_intervals(canvas, top, fdr)
     canvas.own_legend()
-    n_found = (ranking["padj"] < fdr).sum()
+    n_found = is_hit(ranking, fdr).sum()
     title = f"Unexplained change in {short(response)}: {n_found:,} of {len(ranking):,} perturbations"
     return canvas.close(title, xlabel="residual (observed − predicted effect), with 95% interval")

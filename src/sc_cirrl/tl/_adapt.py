@@ -25,8 +25,8 @@ def adapt(
     """Predict new cells, then correct the predictions for each perturbation.
 
     With no labels, it is the correction of :func:`~sc_cirrl.tl.effects`, from where the perturbation's cells lie on
-    average. It needs no controls, as it uses the training ones. With a few measured responses, it also fits a shrunken
-    offset and slopes. Unassigned cells get the plain prediction.
+    average. It needs no controls, as it uses the training ones. With a few measured responses, each perturbation also
+    gets the offset that they support. Unassigned cells get the plain prediction.
 
     Parameters
     ----------

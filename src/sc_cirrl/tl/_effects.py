@@ -53,9 +53,12 @@ def effects(
     `n_cells`, `n_measured`
         The perturbation's cells, and those among them with the response.
     `effect`, `effect_low`, `effect_high`
-        The best estimate and its interval. It is `predicted` where no cell is measured, and `observed` where all are.
+        The best estimate and its interval. It is `observed` where all cells are measured. Where none is, it is
+        `predicted`, plus what training measured of the same targets, as far as the two screens are alike.
     `pvalue`, `padj`
-        For no effect, and adjusted over one response's perturbations by Benjamini and Hochberg's method.
+        For no effect, and adjusted over one response's perturbations by Benjamini and Hochberg's method. Neither is
+        below the chance that the sign is wrong. So at most about 5% of the hits at 5% are null or of the wrong sign.
+        Both are 1 for a perturbation of under three cells.
     `predicted`
         From the genes alone. For a training perturbation it comes from models that never saw its response.
     `observed`
@@ -65,6 +68,11 @@ def effects(
         :func:`~sc_cirrl.tl.rank_perturbations` tests the rest.
     `targets_response`
         Whether it targets the response's own gene, whose knockdown the other genes cannot show.
+    `unlike_training`
+        Whether it moves the genes in a way that no training perturbation did. A predicted effect may then be far too
+        small, and its interval is wide.
+    `group`, `padj_differs`
+        With `groupby`: the context of the row, and the adjusted p-value for the same effect in every context.
 
     Examples
     --------
