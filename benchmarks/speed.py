@@ -98,7 +98,7 @@ def every_call(n_cells: int, n_genes: int, folder: Path) -> pd.Series:
     adata, simulated = clocked(sim.screen, n_cells=n_cells, n_genes=n_genes, density=0.15, rng=1)
     adata.write_h5ad(h5ad := folder / "a.h5ad")
     adata.write_zarr(store := folder / "a.zarr")
-    calls = ad.AnnData(obs=adata.obs[[]], obsm={"guides": pd.get_dummies(adata.obs["guide"], dtype="float32")})
+    calls = ad.AnnData(obs=adata.obs[[]], obsm={"guides": pd.get_dummies(adata.obs["target"], dtype="float32")})
     seconds = {"sim.screen": simulated, "pp.label_cells": timed(pp.label_cells, calls, guides="guides")}
     seconds["tl.fit, no response"] = timed(tl.fit, adata, env_key="target")
     forms = {

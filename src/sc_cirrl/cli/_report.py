@@ -96,7 +96,7 @@ def _effects(found: Findings, effects: pd.DataFrame) -> Part:
         "measured (n_measured), it is predicted from the cells' genes, and the interval includes the model's error.",
     ]
     if hits["unlike_training"].any():
-        text.append("unlike_training marks cells that are unlike any in training, where predictions are less sure.")
+        text.append("unlike_training: no training perturbation moved the genes so; a prediction may be too small.")
     shown = hits.drop(columns=["pvalue", "predicted", "observed", "explained", "unexplained"])
     title = f"Which perturbations change {found.responses[0] if is_one else 'the responses'}"
     return Part(title, text, [partial(pl.effects, effects)], shown)
