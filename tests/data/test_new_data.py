@@ -164,4 +164,12 @@ def test_a_response_of_zeros_is_unmeasured_only_if_the_controls_have_none(halves
 def test_a_code_for_missing_is_refused_in_new_data(halves, n_cells):
     new = halves[1].copy()
     new.obs.loc[new.obs_names[:n_cells], "fitness"] = -999
-    assert_refused(new, "is -999 in the cells 'cell1'", opened, data=prepared(halves[0]))
+    new.X[:20, 3] = -999
+    for response in ("fitness", "gene3"):
+        data = prepared(halves[0], response=response, exclude="gene3")
+        assert_refused(
+            new[:, new.var_names != "gene3"].copy() if response == "fitness" else new,
+            "is -999 in the cells 'cell1'",
+            opened,
+            data=data,
+        )

@@ -65,12 +65,7 @@ def converted(trained: Normaliser, survey: Survey) -> tuple[Normaliser, bool]:
     if (stored := _stored_scale(trained, survey)) is None:
         _refuse_scale("negative values, as after scaling" if survey.values.min() < 0 else survey.scale, trained)
     normaliser = replace(trained, stored=stored)
-    # Only values that are taken as they are depend on how the new cells were normalised.
-    if (
-        trained.target_depth is not None
-        or trained.stored.curve in ("counts", "unknown")
-        or trained.stored.floor is not None
-    ):
+    if not trained.keeps_given_total or trained.stored.floor is not None:
         return normaliser, False
     has_other_total = bool(trained.total and survey.total and abs(survey.total / trained.total - 1) > 0.03)
     is_telling = len(survey.values) >= FEWEST_CELLS and survey.scale.curve != "unknown"

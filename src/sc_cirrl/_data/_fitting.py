@@ -180,7 +180,7 @@ def _audit(problem: Problem, sample: Sample, cells: Cells, kinds: np.ndarray, pr
         for few, some in _leaks.rounds(cells.y, (kinds == "gene") & is_unknown):
             _leaks.refuse_shared_total(cells.x[few], cells.y[np.ix_(few, some)], names[some])
     elif (source := problem.response_source) is not None and len(others := source.genes_but(problem.response_columns)):
-        survey = Survey.of(source, problem.cells[survey.cells.rows].at_most(source.survey_size))
+        survey = Survey.of(source, problem.cells[survey.cells.rows].at_most(source.survey_size), survey.given_depth)
         pool = None if _obeys_depth_key(survey, selection) else others
         beside = _most_variable(_as_asked(survey, selection, others, pool), survey, 1000)[0]
         for few, some in _leaks.rounds(cells.y, kinds == "gene"):
@@ -216,7 +216,7 @@ def _with_responses(
     if (other := problem.response_source) is None:
         genes = _response_normaliser(problem.source, sample.survey, selection, columns)
         return genes, cells, replace(chunker, is_in_block=is_gene, response_genes=genes)
-    survey = Survey.of(other, sample.survey.cells.at_most(other.survey_size))
+    survey = Survey.of(other, sample.survey.cells.at_most(other.survey_size), sample.survey.given_depth)
     genes = _response_normaliser(other, survey, selection, columns)
     return genes, read_ahead(genes, other.matrix, cells, is_gene), chunker
 

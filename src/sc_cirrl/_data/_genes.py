@@ -149,9 +149,9 @@ class Source:
         """Look at a few of these cells, spread over them all."""
         size = self.survey_size
         if self.matrix.in_memory or len(cells) <= 4 * size:
-            return Survey.of(self, cells.at_most(size))
+            return Survey.of(self, cells.at_most(size), cells.depth)
         starts = np.linspace(0, len(cells) - size // _N_RUNS, _N_RUNS).astype(int)
-        return Survey.of(self, cells[np.unique(starts[:, None] + np.arange(size // _N_RUNS))])
+        return Survey.of(self, cells[np.unique(starts[:, None] + np.arange(size // _N_RUNS))], cells.depth)
 
 
 @dataclass(frozen=True)
@@ -166,16 +166,18 @@ class Survey:
     linear: np.ndarray
     #: It has an entry for every column.
     scale: Scale
+    #: `depth_key` in all the cells that these stand for.
+    given_depth: np.ndarray
 
     @classmethod
-    def of(cls, source: Source, cells: Annotations) -> "Survey":
+    def of(cls, source: Source, cells: Annotations, given_depth: np.ndarray) -> "Survey":
         block, is_gene, scale = source.matrix.read(cells), source.columns.is_gene, UNKNOWN
         values = dense(block)
         values = values if np.isfinite(values.sum()) else np.nan_to_num(values, posinf=0, neginf=0)
         if source.record is not None:
             scale = identify(values if is_gene.all() else values[:, is_gene], source.record)
             scale = scale[np.maximum(np.cumsum(is_gene) - 1, 0)]
-        return cls(source.columns, cells, block, values, scale.linear(values), scale)
+        return cls(source.columns, cells, block, values, scale.linear(values), scale, given_depth)
 
     @cached_property
     def _genes(self) -> np.ndarray:

@@ -148,33 +148,37 @@ def _in_training_units(screen: Screen, model: Preprocessor, cells: Annotations, 
     return with_logs(cells, model.kinds == "counts", is_outside)
 
 
+def _response_normaliser(
+    trained: Normaliser, genes: list[Response | None], survey: Survey, predictors: Normaliser | None
+) -> tuple[Normaliser | None, np.ndarray]:
+    """A normaliser of the gene responses that can be read, and a mark on those. `predictors` share their matrix."""
+    found = survey.columns.locate(trained.names, trained.symbols)
+    found[: trained.n_read] = [-1 if gene is None else gene.column_in(survey.columns) for gene in genes]
+    if (is_read := found[: trained.n_read] >= 0).any() and trained.share[found < 0].sum() <= _MAX_MISSING:
+        normaliser, is_assumed = converted(trained.at(found), survey)
+        if predictors is None or not trained.keeps_given_total:
+            return normaliser, is_read
+        if has_training_total(normaliser, predictors, survey, is_assumed=is_assumed):
+            return normaliser, is_read
+    logger.info("The gene responses cannot be normalised as they were in the fit, so they count as unmeasured.")
+    return None, np.zeros_like(is_read)
+
+
 def _with_responses(
     screen: Screen, model: Preprocessor, where: Locations, source: Source, survey: Survey, stream: Stream
 ) -> Stream:
     """The stream with those of the responses that the data have."""
-    responses, is_in_block = _find_responses(screen, model, where), np.zeros(len(model.responses), bool)
-    genes = [response for response, kind in zip(responses, model.kinds, strict=True) if kind == "gene"]
-    normaliser, holder = None, source
+    responses, is_gene = _find_responses(screen, model, where), model.kinds == "gene"
+    genes = [responses[r] for r in np.flatnonzero(is_gene)]
+    normaliser, holder, is_in_block = None, source, np.zeros(len(responses), bool)
     if (trained := model.response_genes) is not None and any(genes):
         if any(gene and gene.place.kind == "raw" for gene in genes):
-            holder = source if source.name == "raw" else Source.genes(screen, None, where.gene_symbols, raw=True)
+            holder = Source.genes(screen, None, where.gene_symbols, raw=True)
         elif where.obsm is not None or model.uses_raw:
             holder = _gene_source(screen, trained, where, prefers_raw=model.uses_raw)
-        is_shared, found = holder.name == source.name, holder.columns.locate(trained.names, trained.symbols)
-        found[: trained.n_read] = [-1 if gene is None else gene.column_in(holder.columns) for gene in genes]
-        if (found[: trained.n_read] >= 0).any() and trained.share[found < 0].sum() <= _MAX_MISSING:
-            normaliser, is_assumed = converted(trained.at(found), survey if is_shared else holder.survey(stream.cells))
-            is_checked = (
-                is_shared and trained.target_depth is None and trained.stored.curve not in ("counts", "unknown")
-            )
-            if is_checked and not has_training_total(
-                normaliser, stream.chunker.predictors, survey, is_assumed=is_assumed
-            ):
-                normaliser = None
-        if normaliser is None:
-            logger.info("The gene responses cannot be normalised as they were in the fit, so they count as unmeasured.")
-        else:
-            is_in_block[model.kinds == "gene"] = found[: trained.n_read] >= 0
+        predictors = stream.chunker.predictors if holder.name == source.name else None
+        survey = survey if predictors else holder.survey(stream.cells)
+        normaliser, is_in_block[is_gene] = _response_normaliser(trained, genes, survey, predictors)
     cells = _in_training_units(screen, model, with_values(screen, stream.cells, responses, ~is_in_block), ~is_in_block)
     if normaliser is None:
         return replace(stream, cells=cells)
@@ -197,11 +201,8 @@ def _block_totals(n_batches: int, chunker: Chunker, cells: Annotations, block: B
 
 def _levelled(model: Preprocessor, new: NewData, surveyed: Chunk) -> Chunker:
     """A chunker that knows each batch's levels, and where zeros stand for what a batch did not measure."""
-    stream, genes, names = (
-        new.stream,
-        np.flatnonzero(new.is_present),
-        [""] if new.batch is None else new.batch.categories,
-    )
+    stream, genes = new.stream, np.flatnonzero(new.is_present)
+    names = np.asarray([""] if new.batch is None else new.batch.categories, dtype=object)
     is_control = np.zeros(len(stream.cells), bool) if new.labels is None else new.labels.codes == 0
     is_control |= model.has_many_guides
     cells_x, cells_y = _totals(len(names), stream.cells.batch[surveyed.rows], surveyed)
@@ -216,11 +217,19 @@ def _levelled(model: Preprocessor, new: NewData, surveyed: Chunk) -> Chunker:
         of_x, of_y = of_x + more_x, of_y + more_y
     is_unmeasured = can_tell & (cells_y + of_y).are_padding(model.profile.response_detected)
     of_y = replace(of_y, n_known=of_y.n_known * ~is_unmeasured)
-    levels = model.batches.new_levels(np.asarray(names, dtype=object), of_x, of_y, cells_x, genes, model.min_cells)
+    levels = model.batches.new_levels(names, of_x, of_y, cells_x, genes, model.min_cells)
     # A predictor that a batch lacks is given the controls' mean.
     is_lacking = can_tell & (cells_x + of_x).are_padding(model.profile.share_detected[genes])
     x = np.where(is_lacking, -model.batches.x_centre[genes], levels.x).astype(np.float32)
     return replace(stream.chunker, is_unmeasured=is_unmeasured, levels=replace(levels, x=x))
+
+
+def _refuse_codes_in_genes(screen: Screen, genes: Normaliser, survey: Survey) -> None:
+    """Before the scale is judged, which a code for a missing response would hide."""
+    names, cell_names = genes.symbols[: genes.n_read], screen.adata.obs_names[survey.cells.rows]
+    for name, column in zip(names, survey.columns.locate(genes.names[: genes.n_read], names), strict=True):
+        if column >= 0:
+            refuse_codes(survey.values[:, column], name, cell_names)
 
 
 @one_blas_thread()
@@ -234,6 +243,8 @@ def open_screen(screen: Screen, model: Preprocessor, locations: dict[str, Any], 
     else:
         source = Source.embedding(screen, where.obsm)
     survey = source.survey(cells)
+    if model.response_genes is not None:
+        _refuse_codes_in_genes(screen, model.response_genes, survey)
     found = source.columns.locate(trained.names, trained.symbols)
     found = found if where.obsm else _without_padding(model, found, survey, labels)
     _require_genes(screen, trained, found, needs_all=bool(where.obsm))  # a column less makes it another embedding
@@ -242,22 +253,14 @@ def open_screen(screen: Screen, model: Preprocessor, locations: dict[str, Any], 
     summary = model.depth_summary and model.depth_summary.among(is_present)
     genes = source.genes_but(found[:0]) if model.drops_empty_cells else found[:0]
     chunker = Chunker(predictors, np.zeros(len(model.responses), bool), None, genes, summary)
-    thinning = Thinning.of(survey) if model.may_thin else None
-    stream = _with_responses(
-        screen, model, where, source, survey, Stream(source.matrix.on(client), cells, chunker, thinning)
-    )
+    stream = Stream(source.matrix.on(client), cells, chunker, Thinning.of(survey) if model.may_thin else None)
+    stream = _with_responses(screen, model, where, source, survey, stream)
+    new = NewData(stream, labelling or model.labelling, labels, asdict(where), batch, is_present)
     surveyed = stream.chunker(stream.cells[survey.cells.rows], survey.block)
     if len(x := surveyed.x[surveyed.is_usable]):
         refuse_unlike(x, trained, model.profile, is_present, is_assumed=is_assumed)
         refuse_own_centring(stream, x, model.profile, where.obsm)
-    for r in np.flatnonzero(model.kinds == "gene") if model.response_genes and model.response_genes.is_identity else ():
-        usual = model.profile.response_range[:, r]
-        refuse_codes(surveyed.y[:, r], model.responses[r], screen.adata.obs_names[surveyed.rows], usual)
-    if str(predictors.stored) != str(trained.stored) or (predictors.target_depth is None) != (
-        trained.target_depth is None
-    ):
+    if str(predictors) != str(trained.at(found)):
         logger.info(f"These data are {survey.scale}. Converted them to the scale of the training data.")
-
-    new = NewData(stream, labelling or model.labelling, labels, asdict(where), batch, is_present)
     chunker = replace(_levelled(model, new, surveyed), is_present=None if is_present.all() else is_present)
     return replace(new, stream=replace(stream, chunker=chunker))

@@ -78,7 +78,7 @@ class Normaliser:
             uses_depth_key=counted is None,
             leaves_own_out=leaves_own_out,
         )
-        depths = dividing.depth(survey.cells, survey.values)
+        depths = survey.given_depth[:, None] if counted is None else dividing.depth(survey.cells, survey.values)
         medians = [np.median(depth[depth > 0]) if depth.any() else 1 for depth in depths.T]
         return replace(dividing, target_depth=np.resize(np.array(medians, np.float32), self.n_read).astype(float))
 
@@ -106,6 +106,11 @@ class Normaliser:
     @property
     def is_identity(self) -> bool:
         return self.target_depth is None and self.stored.matches(self.output)
+
+    @property
+    def keeps_given_total(self) -> bool:
+        """Whether the values that it gives depend on how the user normalised the cells."""
+        return self.target_depth is None and self.stored.curve not in ("counts", "unknown")
 
     def _sum(self, block: Block, genes: np.ndarray) -> np.ndarray:
         columns = self.columns[genes]

@@ -112,10 +112,8 @@ def places(screen: Screen, layer: str | None, gene_symbols: str | None) -> list[
     ]
     for key, entry in adata.obsm.items():
         if len(entry.shape) == 2:
-            columns, read = (
-                Columns.named(getattr(entry, "columns", range(entry.shape[1]))),
-                partial(_read_obsm, screen, key),
-            )
+            columns = Columns.named(getattr(entry, "columns", range(entry.shape[1])))
+            read = partial(_read_obsm, screen, key)
             found.append(Place("obsm", key, columns, read, has_names=hasattr(entry, "columns")))
     for key, modality in screen.other_modalities.items():
         read = partial(_read_matrix, partial(Screen(modality).expression, None))

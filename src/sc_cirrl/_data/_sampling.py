@@ -120,5 +120,5 @@ def draw_sample(problem: Problem, is_held: np.ndarray, seed: int) -> Sample:
         return census.matrix if census.matrix.holds(wanted) else source.matrix
 
     whole_matrix = holding(cells.rows) if source.matrix.client is None else source.matrix
-    survey = Survey.of(source.reading(holding(surveyed)), cells[surveyed])
+    survey = Survey.of(source.reading(holding(surveyed)), cells[surveyed], cells.depth[rows])
     return Sample(is_usable, group, rows, is_measured[rows], holding(rows), whole_matrix, survey)
