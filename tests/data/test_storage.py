@@ -11,7 +11,19 @@ from reading import assert_same_sample, opened, prepared, read
 from scipy import sparse
 
 from sc_cirrl import get, sim, tl
-from sc_cirrl._data import Problem, Screen, Selection, _blocks, _files, _matrix, _problem, _screening, _stream, prepare
+from sc_cirrl._data import (
+    Problem,
+    Screen,
+    Selection,
+    _blocks,
+    _files,
+    _genes,
+    _matrix,
+    _problem,
+    _screening,
+    _stream,
+    prepare,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*[Zz]arr.*")
 ARGUMENTS = {"response": "gene20", "holdout": ["gene1"], "batch_key": "batch", "max_cells": 1000}
@@ -99,10 +111,11 @@ def test_neither_threads_nor_memory_change_the_result(counts, expected, threads,
     assert_read_alike(ad.read_h5ad(write(counts, tmp_path / "a.h5ad"), backed="r"), expected)
 
 
-@pytest.mark.parametrize(("budget", "n_folds", "n_passes"), [(1e9, 3, 1), (2e5, 1, 2)])
+@pytest.mark.parametrize(("budget", "n_folds", "n_passes"), [(1e9, 3, 1), (2e5, 1, 2), (2e4, 1, 4)])
 def test_a_file_is_read_no_more_often_than_it_must_be(counts, budget, n_folds, n_passes, tmp_path, monkeypatch):
     monkeypatch.setattr(_problem, "HELD_BYTES", budget)
     monkeypatch.setattr(_screening, "SMALL_PANEL", 20)
+    monkeypatch.setattr(_genes.Source, "survey_size", 100)
     lengths, read_rows = [], _files.read_rows
     monkeypatch.setattr(_files, "read_rows", lambda *given: lengths.append(given[2] - given[1]) or read_rows(*given))
     screen = Screen.of(ad.read_h5ad(write(counts, tmp_path / "a.h5ad"), backed="r"))
