@@ -91,7 +91,8 @@ class Compared:
         is_used = (labels.codes >= 0) & is_used
         if not labels.codes[is_used].any():
             raise ValueError(f"These cells are all controls ({cells.control!r}), so there is nothing to compare.")
-        by = by or ("target" if labels.are_too_rare(min_cells, is_used) else "label")
+        needs_targets = labels.are_too_rare(min_cells, is_used) or not cells.reading.labelling.control
+        by = by or ("target" if needs_targets else "label")
         n_labels, n_targets = labels.carries.shape
         if by == "target":
             names, of_label, targets = labels.target_names, labels.carries, sparse.eye_array(n_targets, format="csr")

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from sc_cirrl._data import Labelling, Preprocessor, as_list
-from sc_cirrl._effects._stage import EffectsModel
+from sc_cirrl._effects import EffectsModel
 from sc_cirrl._head import Calibration, Head
 from sc_cirrl._latents import Representation
 from sc_cirrl._predictor import Predictor

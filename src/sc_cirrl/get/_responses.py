@@ -6,7 +6,8 @@ from sc_cirrl._head import check_level
 from sc_cirrl._pipeline._describing import gamma_in_words, performance
 from sc_cirrl._store import find, read_model, read_result
 from sc_cirrl._utils._messages import listing
-from sc_cirrl.get._tables import Responses, added_risk
+from sc_cirrl.get._tables import Responses
+from sc_cirrl.get._uncertainty import added_risk
 
 
 def predictions(
@@ -81,7 +82,7 @@ def responses(adata: AnnData, *, level: float = 0.9, key: str | None = None) -> 
     [True, True]
     """
     check_level(level)
-    return performance(read_model(adata, key), added_risk(adata, key), level)
+    return performance(read_model(adata, key), added_risk(adata, key, level), level)
 
 
 def settings(adata: AnnData, *, key: str | None = None) -> pd.Series:

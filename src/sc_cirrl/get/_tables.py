@@ -1,14 +1,12 @@
 """What the tables share: one part for each response, and what the fit knew of each label."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
-import numpy as np
 import pandas as pd
 
 from sc_cirrl._pipeline._comparing import stored_labels
 from sc_cirrl._pipeline._describing import splits
-from sc_cirrl._store import Model, Result, has_cells, read_result
+from sc_cirrl._store import Model, Result
 
 Responses = str | Sequence[str] | None
 
@@ -27,8 +25,3 @@ def describe(result: Result, labels: pd.Index, response: int) -> pd.DataFrame:
     is_own = found.carries @ result.model.preprocessor.targets_response(found.target_names)[:, [response]]
     own = found.names[is_own.nonzero()[0]]
     return splits(result, labels, response).to_frame().assign(targets_response=labels.isin(own))
-
-
-def added_risk(adata: Any, key: str | None) -> np.ndarray | float:
-    """What the cells beside a model add to each response's MSE, by being unlike the training screen."""
-    return read_result(adata, key).added_risk if has_cells(adata, key) else 0.0
