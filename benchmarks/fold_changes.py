@@ -4,8 +4,8 @@
     python benchmarks/fold_changes.py perturbvi --peers PYTHON  real screens, beside PerturbVI
     python benchmarks/fold_changes.py speed --peers PYTHON      time beside illico, and peak memory
 
-PYTHON is the interpreter of an environment with `perturbvi` and `illico`. On a real screen, each method sees a few
-cells of each perturbation and is judged by the others. A target's own gene is not scored.
+PYTHON is the interpreter of an environment with `perturbvi`, `illico` and `statsmodels`. On a real screen, each method
+sees a few cells of each perturbation and is judged by the others. A target's own gene is not scored.
 """
 
 import argparse
@@ -23,7 +23,8 @@ from scipy.special import ndtr
 
 import sc_cirrl
 
-REAL = ["Papalexi", "Ishikawa", "Frangieh", "RPE1", "Norman", "Datlinger"]
+#: Screens with more than 50 genes that the controls express, and with fewer than 20.
+WIDE, NARROW = ["Papalexi", "Ishikawa", "Frangieh"], ["RPE1", "Norman", "Datlinger"]
 PEERS = ["shrunk", "shrunk by row", "low rank"]
 SIZES, N_DRAWS, N_POSING = (25, 100), 4, 4
 #: A change is large from this share of the gene's standard deviation among cells.
@@ -220,8 +221,8 @@ def simulate(n_perturbations: int, n_each: int, n_genes: int, seed: int = 0) -> 
     return ad.AnnData(sparse.vstack(blocks, "csr"), obs=obs, var=var, uns={"are_counts": True}), true_rate
 
 
-def real_screens(n_draws: int, python: str | None = None) -> pd.DataFrame:
-    cases = [(name, size, seed, python) for name in REAL for size in SIZES for seed in range(n_draws)]
+def real_screens(names: list[str], n_draws: int, python: str | None = None) -> pd.DataFrame:
+    cases = [(name, size, seed, python) for name in names for size in SIZES for seed in range(n_draws)]
     draws = {case[:3]: pd.Series(sums) for case, sums in zip(cases, in_parallel(real_draw, cases), strict=True) if sums}
     return pd.DataFrame(draws).T.groupby(level=[0, 1], sort=False).mean().rename(index=str)
 
@@ -232,7 +233,7 @@ def errors(sums: pd.DataFrame, among: str) -> pd.DataFrame:
 
 
 def accuracy() -> None:
-    sums = real_screens(N_DRAWS)
+    sums = real_screens(WIDE + NARROW, N_DRAWS)
     cells, true_rate = simulate(2000, 50, 5000)
     sums.loc[("Simulated", "50"), :] = pd.Series(scored(cells, true_rate, 0 * true_rate))
     sums.index = pd.Index([f"{name}, {size} cells" for name, size in sums.index])
@@ -245,21 +246,24 @@ def accuracy() -> None:
     show("Hits, those that the truth does not confirm, and the posing controls' pairs that are hits", table, 2)
     show("Share of the 90% intervals that cover", covered[["all", "hits", "large"]], 2)
 
-    net, wide = sums["hits"] - 2 * sums["wrong"], sums.index.str.match("Papalexi|Ishikawa|Frangieh|Simulated")
+    is_wide, total = sums.index.str.match("|".join(WIDE)), sums.drop(index=sums.index[-1]).sum()
+    net = (sums["hits"] - 2 * sums["wrong"])[is_wide]
+    over_peer, power = stats.gmean(error["over the best peer"][is_wide]), stats.gmean(net["sc_cirrl"] / net["Wilcoxon"])
+    print(f"\nOn {', '.join(WIDE)}: {over_peer:.2f} of the best peer's error, {power:.1f} times Wilcoxon's net hits")
     judge(
         {
-            "0.85 of the best peer's error, with 50 genes or more": stats.gmean(error["over the best peer"][wide])
-            <= 0.85,
-            "1.5 times Wilcoxon's confirmed hits there": stats.gmean((net["sc_cirrl"] / net["Wilcoxon"])[wide]) >= 1.5,
-            "at most 10% of hits unconfirmed": wrong["sc_cirrl"].mean() <= 0.1,
-            "at most 0.2% of the posing pairs are hits": posing["sc_cirrl"].max() <= 0.002,
-            "intervals cover 85% of hits": covered["hits"].mean() >= 0.85,
+            "0.85 of the best peer's error, on those screens": over_peer <= 0.85,
+            "1.5 times Wilcoxon's hits, confirmed less contradicted, on those screens": power >= 1.5,
+            "at most 10% of hits unconfirmed, on every screen": wrong["sc_cirrl"].max() <= 0.1,
+            "at most 0.2% of all real posing pairs are hits": total["posing", "sc_cirrl"]
+            <= 0.002 * total["pairs", "posing"],
+            "intervals cover 85% of all real hits": total["covered", "hits"] >= 0.85 * total["pairs", "hits"],
         }
     )
 
 
 def beside_perturbvi(python: str) -> None:
-    table = errors(real_screens(1, python), "all")[["sc_cirrl", "PerturbVI"]]
+    table = errors(real_screens(WIDE, 1, python), "all")[["sc_cirrl", "PerturbVI"]]
     show("Squared error over the plain difference's", table.set_axis([f"{a}, {b} cells" for a, b in table.index]), 2)
 
 

@@ -1,4 +1,4 @@
-"""The peers of fold_changes.py that need an environment of their own: `pip install perturbvi illico`.
+"""The peers of fold_changes.py that need an environment of their own: `pip install perturbvi illico statsmodels`.
 
     python fold_changes_peers.py {perturbvi,illico} CELLS.h5ad
 

@@ -125,10 +125,10 @@ def _correct_controls(blocks: list[_Block]) -> None:
     common, of_controls = total / weight, observed.reference_noise.min()
     scatter = moments[2] - 2 * common * moments[1] + common**2 * moments[0]
     variance = np.maximum(scatter, least) / weight**2 + of_controls
-    # What they really have in common has the same kind of prior as one perturbation's direct changes.
-    z2, is_detected = common[None] ** 2 / variance, observed.is_detected[None]
-    scale = scale_posterior(direct_likelihood(z2, 1 / variance[None], is_detected)) @ SCALES
-    share = (of_controls / variance * direct_posterior(z2, scale / variance[None])[0][0]).astype(np.float32)
+    # What they really have in common has a prior like that of direct changes, with one scale for all fold changes.
+    z2, ratio = common[None] ** 2 / variance, 1 / (variance * observed.spread**2)[None]
+    scale = scale_posterior(direct_likelihood(z2, ratio, observed.is_detected[None])) @ SCALES
+    share = (of_controls / variance * direct_posterior(z2, scale * ratio)[0][0]).astype(np.float32)
     for block in blocks:
         block.control_error, block.noise_removed = share * common, share * of_controls
 
