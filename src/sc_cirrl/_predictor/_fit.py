@@ -1,6 +1,5 @@
 """Training the predictor, in steps: ridges, then networks on what they chose, then how far to trust the networks."""
 
-import warnings
 from dataclasses import replace
 
 import numpy as np
@@ -95,7 +94,7 @@ def _side_targets(shown: np.ndarray, env: np.ndarray) -> np.ndarray:
 
 
 def _novelty(points: np.ndarray, cells: Cells, rng: np.random.Generator) -> Novelty:
-    from scipy.cluster.vq import kmeans2
+    from scipy.cluster.vq import kmeans
 
     def drawn(weights: np.ndarray, size: int) -> np.ndarray:
         return points[rng.choice(len(points), size, p=weights / weights.sum())]
@@ -104,8 +103,8 @@ def _novelty(points: np.ndarray, cells: Cells, rng: np.random.Generator) -> Nove
     for fold in range(cells.folds.n_folds):
         is_own = cells.fold == fold
         sample = drawn(weights * is_own if is_own.any() else weights, _SAMPLE // cells.folds.n_folds)
-        with warnings.catch_warnings(action="ignore"):  # of an empty cluster, which keeps its start
-            centres.append(kmeans2(sample, sample[:_CENTRES_PER_FOLD], 5, minit="matrix")[0])
+        start = sample[:_CENTRES_PER_FOLD]
+        centres.append(np.resize(kmeans(sample, start)[0], start.shape))  # repeats take the place of empty clusters
     distances = Novelty(np.array(centres), 1.0)(drawn(weights**2, _SAMPLE))[-1]
     # Where there are about as many centres as distinct cells, the distances say nothing; the floor then rules.
     return Novelty(np.array(centres), float(max(np.median(distances), 0.02 * points.var(0).sum())))
