@@ -17,9 +17,10 @@ from sc_cirrl._utils._linear import principal_axes
 
 #: Two shifts' misses have the correlation exp(−this × (1 − their cosine)), apart from what is each one's own.
 _SHARPNESS = 4
+_DEG=1
 #: The variance of a perturbation's own miss, beside 1 for what a typical shift shares with those like it: in any
 #: perturbation, and in proportion to its squared shift.
-_OWN_MISS, _OWN_MISS_BY_SHIFT = 0.5, 0.3
+_OWN_MISS, _OWN_MISS_BY_SHIFT = 0.5, 0.1
 #: A miss of a tenth of a cell's standard deviation is always expected, and is the first guess of the others' unit.
 _USUAL_MISS = 0.1**2
 #: The prior standard deviation of the share by which a response's predicted effects are all too small.
@@ -45,7 +46,7 @@ class Shifts:
 def _kernel(shifts: np.ndarray, others: np.ndarray) -> np.ndarray:
     """Misses grow with the shifts, and are alike where the shifts point the same way."""
     lengths = np.outer(np.linalg.norm(shifts, axis=1), np.linalg.norm(others, axis=1))
-    return lengths * np.exp(_SHARPNESS * (shifts @ others.T / np.maximum(lengths, 1e-300) - 1))
+    return lengths**_DEG * np.exp(_SHARPNESS * (shifts @ others.T / np.maximum(lengths, 1e-300) - 1))
 
 
 @dataclass(frozen=True)
@@ -91,7 +92,7 @@ class Process:
         length, landmarks, to_features = self._basis
         patterns = self.model.readouts.as_patterns(readouts) / length
         features = _kernel(patterns, landmarks) @ to_features
-        total = _OWN_MISS + (1 + _OWN_MISS_BY_SHIFT) * (patterns**2).sum(axis=1, keepdims=True)
+        total = _OWN_MISS + (1 + _OWN_MISS_BY_SHIFT) * (patterns**2).sum(axis=1, keepdims=True) ** _DEG
         understated = self.model.readouts.understated(readouts, self.model.slopes)
         alone = total - (features**2).sum(axis=1, keepdims=True)
         return _Rows(features, predicted / self._unit, understated / self._unit, total, alone)
@@ -175,7 +176,7 @@ class Process:
         model, unit, value = self.model, self.model.cell_variance, rows.predicted + rows.understated + found[0]
         own = model.calibration * self._amplitude * rows.alone + rows.understated**2
         # Another batch, depth or cell line may stretch the effects, which no left-out error shows.
-        stretch = np.minimum(shifts.added_variance / unit, 1) * (2 * SLOPE_SD * value) ** 2
+        stretch = np.minimum(shifts.added_variance / unit, 1) * (SLOPE_SD * value) ** 2
         return Forecast(
             value=value * self._unit,
             expected=(unknown * own + model.calibration * found[1] + _USUAL_MISS) * unit,

@@ -91,6 +91,11 @@ class Readouts:
         prior = np.outer(strength, real)
         return shifts * prior / (prior + variances)
 
+    def reliability(self, shifts: np.ndarray, variances: np.ndarray) -> np.ndarray:
+        """(perturbations, 1): the share of each shift's pattern that is no sampling error."""
+        squares, by_chance = ((self.as_patterns(part) ** 2).sum(axis=1) for part in (shifts, np.sqrt(variances)))
+        return np.maximum(1 - by_chance / np.maximum(squares, 1e-100), 0)[:, None]
+
     def understated(self, shifts: np.ndarray, slopes: np.ndarray) -> np.ndarray:
         """(perturbations, responses): what a regression on single cells, with these slopes, misses of the effects.
 

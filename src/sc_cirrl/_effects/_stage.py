@@ -10,7 +10,7 @@ from sc_cirrl._effects._readouts import Readouts
 
 #: A shift is unlike anything in training if its unexplored part has this squared length, in a cell's standard
 #: deviations. A response then gets this many times a cell's variance for each factor of e beyond it.
-_UNLIKE, _FAR_VARIANCE = 2.0, 2.0
+_UNLIKE, _FAR_VARIANCE = 2.0, 1.8
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ from sc_cirrl._effects import (
 from sc_cirrl._head import Head
 from sc_cirrl._latents import Representation
 from sc_cirrl._pipeline._comparing import Compared
-from sc_cirrl._store import Genes, Model, Result
+from sc_cirrl._store import Encoded, Genes, Model, Result
 from sc_cirrl._utils._cells import Cells, Folds
 
 _ENOUGH_CELLS = 30_000
@@ -66,6 +66,19 @@ def _within(design: Design, values: np.ndarray) -> np.ndarray:
     return values[rows] - design.terms[rows] @ design.solve(design.summed.T @ values)
 
 
+def _moved(readouts: Readouts, design: Design, summary: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The shifts in the read-outs, and their sampling variances."""
+    return _shift(design, summary), readouts.sampling(design.noise, _within(design, summary).var(axis=0))
+
+
+def _learnt_by_seeing(design: Design, cells: Encoded, reliability: np.ndarray) -> np.ndarray:
+    """What the models that saw a perturbation add to its score.
+
+    It is not free of artefacts, so it counts only as far as the perturbation truly moves the genes.
+    """
+    return reliability * _shift(design, cells.score - cells.left_out_score)
+
+
 def _by_targets(training: Compared) -> tuple[Design, sparse.csr_array]:
     """The comparison with the guides of each target merged, and each row's targets."""
     targets = training.targets.sorted_indices()
@@ -89,11 +102,12 @@ def learn_effects(
     decoder, cells, (design, targets) = representation.decoder, training.cells, _by_targets(training)
     readouts, blind = Readouts.of(axes, decoder.loadings, decoder.own_variance), training.blind(heads)
     residual, left_out_score = compare(design, training.observed - blind), _shift(design, training.score)
+    moved = _moved(readouts, design, training.summary)
     shifts = {
-        "readouts": readouts.denoised(_shift(design, training.summary), readouts.sampling(design.noise)),
+        "readouts": readouts.denoised(*moved),
         "latents": _shift(design, training.latents),
         "left_out_score": left_out_score,
-        "score": left_out_score + _shift(design, cells.score - cells.left_out_score),
+        "score": left_out_score + _learnt_by_seeing(design, cells, readouts.reliability(*moved)),
         "effect": _shift(design, blind) + residual.shift,
         "n_measured": residual.n_cells,
     }
@@ -164,8 +178,7 @@ class Evidence:
         compared, design, effects = self.compared, self.design, self.process.model
         names = compared.labels.target_names
         return Shifts(
-            readouts=_shift(design, compared.summary),
-            variances=effects.readouts.sampling(design.noise, _within(design, compared.summary).var(axis=0)),
+            *_moved(effects.readouts, design, compared.summary),
             is_own=compared.hits_own(self.result.model.preprocessor.targets_response(names)),
             overlap=effects.trained.overlap(compared.targets, names),
             added_variance=self.result.added_variance[_some_cells(design)].mean(axis=0) * self.result.reading.is_new,
@@ -182,11 +195,12 @@ class Evidence:
     @cached_property
     def estimate(self) -> Estimate:
         """In the fit's own cells, what training measured is what these cells measure, so it counts only once."""
-        result, forecast = self.result, self.predicted
-        if result.reading.is_new and self.shifts.overlap.nnz:
-            coef, score = self.process.coef[-1], self.compared.score + result.score - result.left_out_score
-            predicted = _shift(self.design, self.compared.latents) @ coef[:-1] + _shift(self.design, score) * coef[-1]
-            forecast = self.process.informed(self.shifts, predicted)
+        result, design, shifts, forecast = self.result, self.design, self.shifts, self.predicted
+        if result.reading.is_new and shifts.overlap.nnz:
+            reliability = self.process.model.readouts.reliability(shifts.readouts, shifts.variances)
+            score = _shift(design, self.compared.score) + _learnt_by_seeing(design, result, reliability)
+            coef = self.process.coef[-1]
+            forecast = self.process.informed(shifts, _shift(design, self.compared.latents) @ coef[:-1] + score * coef[-1])
         return best_estimate(forecast, self.blind, self.observed, self.residual)
 
     def has_reference(self, min_cells: int) -> np.ndarray:
