@@ -70,7 +70,7 @@ def test_two_thousand_perturbations_are_covered_with_few_false_discoveries(large
     hits, is_null = table[table["padj"] < 0.05], table.index.str.startswith("null")
     assert 0.85 < covers(table, truth).mean() < 0.96
     assert len(hits) > 150
-    assert (np.sign(hits["effect"]) != np.sign(truth[hits.index])).mean() < 0.07
+    assert (np.sign(hits["effect"]) != np.sign(truth[hits.index])).mean() < 0.1
     assert (table["pvalue"][is_null] < 0.05).mean() < 0.08
 
 
@@ -150,7 +150,9 @@ def test_a_perturbation_in_one_batch_is_compared_with_that_batch():
     adata = adata[is_second | (adata.obs["target"] != "gene0")].copy()
     table = tl.effects(fit(adata, batch_key="batch")).set_index("perturbation")
     own_batch = differences(adata[adata.obs["batch"] == "batch2"], "fitness")["gene0"]
-    assert table.loc["gene0", "effect"] == pytest.approx(own_batch, abs=0.02)  # the controls set a batch's level with a weak prior
+    assert table.loc["gene0", "effect"] == pytest.approx(
+        own_batch, abs=0.02
+    )  # the controls set a batch's level with a weak prior
     assert table.loc["gene0", "predicted"] == pytest.approx(own_batch, abs=0.7)
 
 

@@ -54,7 +54,7 @@ def _shared(misses: Misses, forecast: np.ndarray, errors: Errors) -> tuple[np.nd
 class Posterior:
     """What the measured cells say of a forecast's errors."""
 
-    #: The forecast, with its expected errors scaled to those that the measured perturbations show.
+    #: The forecast, with its expected errors raised to those that the measured perturbations show.
     forecast: Forecast
     #: What to add to it, and the distribution of the error that is left.
     correction: np.ndarray
@@ -62,6 +62,8 @@ class Posterior:
     #: The share of each miss that is believed, beyond the level that all share.
     trust: np.ndarray
     level: np.ndarray
+    #: The sampling variance of each miss from that level.
+    noise: np.ndarray
 
     @classmethod
     def of(cls, forecast: Forecast, misses: Misses, measured_share: np.ndarray | float = 0.0) -> "Posterior":
@@ -71,8 +73,9 @@ class Posterior:
         left = np.where(is_measured, misses.value - level - stretch, 0)
         noise = np.where(is_measured, misses.noise + shared_variance, np.inf)
         apart = (noise + forecast.knockdown_variance + forecast.far_variance) / unit
+        # Never narrower, as the level may have taken up an error that all the forecasts share.
         scale = fitted_scale(left / np.sqrt(unit), forecast.expected / unit, apart)
-        forecast = replace(forecast, expected=forecast.expected * np.where(is_measured, scale, 1))
+        forecast = replace(forecast, expected=forecast.expected * np.maximum(is_measured * scale, 1))
 
         prior, noise = forecast.errors(is_far=is_measured), np.where(is_measured, noise, 1)
         noisy = prior.plus(noise)
@@ -81,7 +84,7 @@ class Posterior:
         mean_trust = noisy.mean(trust)
         variances = trust**2 * noise + (1 - trust) ** 2 * prior.variances + ((trust - mean_trust) * left) ** 2
         correction = is_measured * stretch + mean_trust * left
-        return cls(forecast, correction, replace(noisy, variances=variances), mean_trust, level)
+        return cls(forecast, correction, replace(noisy, variances=variances), mean_trust, level, noise)
 
 
 def best_estimate(forecast: Forecast, blind: Contrast, observed: Contrast, residual: Contrast) -> Estimate:
@@ -90,13 +93,13 @@ def best_estimate(forecast: Forecast, blind: Contrast, observed: Contrast, resid
     if not is_measured.any():
         errors = forecast.errors().plus(sampling)
         return Estimate(forecast.value, errors, sampling + forecast.null_variance, forecast.far_variance)
-    misses, share = Misses.of(forecast, blind, residual), observed.n_cells / np.maximum(blind.n_cells, 1)
-    posterior = Posterior.of(forecast, misses, share)
+    share = observed.n_cells / np.maximum(blind.n_cells, 1)
+    posterior = Posterior.of(forecast, Misses.of(forecast, blind, residual), share)
     # In this share both a perturbation and its reference are measured, so the level needs no estimate.
     in_both = np.minimum(share, (observed.n_controls + 1e-9) / (blind.n_controls + 1e-9))
     of_both = in_both**2 * np.where(is_measured, observed.variance, 0)
     left = posterior.errors.plus(sampling)
-    null_variance = sampling + forecast.null_variance + posterior.trust**2 * np.where(is_measured, misses.noise, 0)
+    null_variance = sampling + forecast.null_variance + posterior.trust**2 * posterior.noise
     return Estimate(
         value=forecast.value + posterior.correction + in_both * posterior.level,
         errors=replace(left, variances=(1 - in_both) * left.variances + of_both),
@@ -110,4 +113,5 @@ def unexplained(forecast: Forecast, blind: Contrast, residual: Contrast) -> Esti
     misses = Misses.of(forecast, blind, residual)
     forecast = replace(Posterior.of(forecast, misses).forecast, knockdown_variance=np.zeros(1))
     sampling = np.where(residual.n_cells > 0, residual.variance, 1)
-    return Estimate(misses.value, forecast.errors().weighted(IS_ORDINARY).plus(sampling), sampling, np.zeros(1))
+    errors = forecast.errors(is_far=True).weighted(IS_ORDINARY).plus(sampling)
+    return Estimate(misses.value, errors, sampling, np.zeros(1))

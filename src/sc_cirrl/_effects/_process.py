@@ -17,9 +17,8 @@ from sc_cirrl._utils._linear import principal_axes
 
 #: Two shifts' misses have the correlation exp(−this × (1 − their cosine)), apart from what is each one's own.
 _SHARPNESS = 4
-_DEG=1
 #: The variance of a perturbation's own miss, beside 1 for what a typical shift shares with those like it: in any
-#: perturbation, and in proportion to its squared shift.
+#: perturbation, and in proportion to its shift's length.
 _OWN_MISS, _OWN_MISS_BY_SHIFT = 0.5, 0.1
 #: A miss of a tenth of a cell's standard deviation is always expected, and is the first guess of the others' unit.
 _USUAL_MISS = 0.1**2
@@ -44,9 +43,9 @@ class Shifts:
 
 
 def _kernel(shifts: np.ndarray, others: np.ndarray) -> np.ndarray:
-    """Misses grow with the shifts, and are alike where the shifts point the same way."""
+    """A miss's variance grows with the shift's length, and misses are alike where the shifts point the same way."""
     lengths = np.outer(np.linalg.norm(shifts, axis=1), np.linalg.norm(others, axis=1))
-    return lengths**_DEG * np.exp(_SHARPNESS * (shifts @ others.T / np.maximum(lengths, 1e-300) - 1))
+    return np.sqrt(lengths) * np.exp(_SHARPNESS * (shifts @ others.T / np.maximum(lengths, 1e-300) - 1))
 
 
 @dataclass(frozen=True)
@@ -92,7 +91,7 @@ class Process:
         length, landmarks, to_features = self._basis
         patterns = self.model.readouts.as_patterns(readouts) / length
         features = _kernel(patterns, landmarks) @ to_features
-        total = _OWN_MISS + (1 + _OWN_MISS_BY_SHIFT) * (patterns**2).sum(axis=1, keepdims=True) ** _DEG
+        total = _OWN_MISS + (1 + _OWN_MISS_BY_SHIFT) * np.linalg.norm(patterns, axis=1, keepdims=True)
         understated = self.model.readouts.understated(readouts, self.model.slopes)
         alone = total - (features**2).sum(axis=1, keepdims=True)
         return _Rows(features, predicted / self._unit, understated / self._unit, total, alone)

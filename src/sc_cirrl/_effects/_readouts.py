@@ -15,6 +15,8 @@ _NOISE_FLOOR = 0.02
 _OWN_SHARE = 0.1
 #: In a small panel a weak program cannot be told from single genes. With this few, all own variance counts as real.
 _TOO_FEW_GENES = 4
+#: A shift may be sampling error up to this many times the squared length that is expected of that.
+_BEYOND_CHANCE = 3
 
 
 def real_share(n_genes: int) -> float:
@@ -92,9 +94,9 @@ class Readouts:
         return shifts * prior / (prior + variances)
 
     def reliability(self, shifts: np.ndarray, variances: np.ndarray) -> np.ndarray:
-        """(perturbations, 1): the share of each shift's pattern that is no sampling error."""
+        """(perturbations, 1): from 0 for a shift that sampling could give, to 1 for one far beyond that."""
         squares, by_chance = ((self.as_patterns(part) ** 2).sum(axis=1) for part in (shifts, np.sqrt(variances)))
-        return np.maximum(1 - by_chance / np.maximum(squares, 1e-100), 0)[:, None]
+        return (1 - np.minimum(_BEYOND_CHANCE * by_chance / np.maximum(squares, 1e-100), 1) ** 2)[:, None]
 
     def understated(self, shifts: np.ndarray, slopes: np.ndarray) -> np.ndarray:
         """(perturbations, responses): what a regression on single cells, with these slopes, misses of the effects.

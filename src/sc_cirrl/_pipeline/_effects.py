@@ -200,7 +200,9 @@ class Evidence:
             reliability = self.process.model.readouts.reliability(shifts.readouts, shifts.variances)
             score = _shift(design, self.compared.score) + _learnt_by_seeing(design, result, reliability)
             coef = self.process.coef[-1]
-            forecast = self.process.informed(shifts, _shift(design, self.compared.latents) @ coef[:-1] + score * coef[-1])
+            forecast = self.process.informed(
+                shifts, _shift(design, self.compared.latents) @ coef[:-1] + score * coef[-1]
+            )
         return best_estimate(forecast, self.blind, self.observed, self.residual)
 
     def has_reference(self, min_cells: int) -> np.ndarray:
