@@ -22,6 +22,8 @@ SEED = 7
 REFITS = {
     "no swapped inputs": ({"_networks.MAX_SWAP_RATE": 0}, {}),
     "no input penalty": ({"_networks.INPUT_PENALTY": 0}, {}),
+    "no latents among the inputs": ({"_fit.N_LATENT_INPUTS": 0}, {}),
+    "no side targets": ({"_fit.SIDE_WEIGHT": 0}, {}),
     'objective="paper", 3 latents': ({}, {"objective": "paper", "n_latent": 3}),
 }
 #: Variants that change only how the networks and the ridge are blended.

@@ -42,7 +42,7 @@ class Stages:
         """The latents, the scores, and the scores of the model that is blind to each cell's `fold`."""
         with np.errstate(over="ignore", invalid="ignore"):
             latents, nothing = self.latents(x, depth), np.zeros((len(x), len(self.preprocessor.responses)), np.float32)
-            score, left_out_score = self.predictor(x, depth, fold) if self.predictor else (nothing, nothing)
+            score, left_out_score = self.predictor(x, latents, depth, fold) if self.predictor else (nothing, nothing)
         if not (np.isfinite(latents).all() and np.isfinite(score).all()):
             raise ValueError("Some cells' values are so far outside the training range that the model overflows.")
         return latents, score, left_out_score

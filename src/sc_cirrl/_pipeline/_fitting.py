@@ -106,9 +106,10 @@ def fit_prepared(problem: Problem, data: Prepared, options: Options) -> Result:
     is_recovered = representation.recipe == "recovered"
     predictor, history = None, None
     if has_responses and options.objective != "paper":
+        latents = Stages(preprocessor, representation, None).latents(cells.x, cells.depth)
         # Where the latents explain every gene, no perturbation hit one directly, and swapping them would only bias.
         predictor, history = fit_predictor(
-            cells, data.is_allowed, options.training, predictor_rng, swaps_genes=not is_recovered
+            cells, latents, data.is_allowed, options.training, predictor_rng, swaps_genes=not is_recovered
         )
     stages = Stages(preprocessor, representation, predictor)
     genes = _describe_genes(stages, cells)

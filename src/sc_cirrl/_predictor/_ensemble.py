@@ -34,7 +34,7 @@ class Standardiser:
 
 @dataclass(frozen=True)
 class Inputs:
-    """What a network sees of a cell: the ridge's clearest genes, its prediction from the others, and the depth."""
+    """What a network sees of a cell: the ridge's clearest genes, its prediction from the others, and a context."""
 
     #: The genes that are shown one by one, the clearest first.
     genes: np.ndarray
@@ -46,7 +46,8 @@ class Inputs:
     other_intercept: np.ndarray
     #: Condenses the predictions from the other genes, where the responses are many.
     summary_axes: np.ndarray
-    depth: Standardiser
+    #: Standardises the context: the first latents, and the summaries of depth.
+    context: Standardiser
 
     def split(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The shown genes, and the ridge's prediction from the others."""
@@ -54,9 +55,9 @@ class Inputs:
         from_others = np.tensordot(x, self.other_coef, 1) + self.other_intercept
         return shown.transpose(1, 0, 2), from_others.transpose(1, 0, 2)
 
-    def joined(self, shown: np.ndarray, from_others: np.ndarray, depth: np.ndarray) -> np.ndarray:
+    def joined(self, shown: np.ndarray, from_others: np.ndarray, context: np.ndarray) -> np.ndarray:
         """(models, cells, inputs), with the shown genes first."""
-        shared = np.broadcast_to(self.depth(depth), (len(shown), *depth.shape))
+        shared = np.broadcast_to(self.context(context), (len(shown), *context.shape))
         return np.concatenate([shown, from_others @ self.summary_axes, shared], axis=2)
 
 
@@ -84,10 +85,10 @@ class Models:
     layers: Layers
     novelty: Novelty
 
-    def __call__(self, x: np.ndarray, depth: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def __call__(self, x: np.ndarray, context: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The networks' and the ridges' predictions, as (models, cells, responses), and the cells' novelty."""
         shown, from_others = self.inputs.split(x)
-        inputs = self.inputs.joined(shown, from_others, depth)
+        inputs = self.inputs.joined(shown, from_others, context)
         network = forward(self.layers, inputs) + from_others * self.layers["gain"]
         return network, shown @ self.inputs.shown_coef + from_others, self.novelty(inputs[-1])
 
@@ -134,11 +135,16 @@ class Predictor:
     blend: Blend
     #: Each response's standard deviation.
     unit: np.ndarray
+    #: How many of the latents are in the context.
+    n_latent: int
 
-    def __call__(self, x: np.ndarray, depth: np.ndarray, fold: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def __call__(
+        self, x: np.ndarray, latents: np.ndarray, depth: np.ndarray, fold: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
         """Each cell's scores, which predict its responses less the controls'; and those of its fold's model alone."""
+        context = np.column_stack([latents[:, : self.n_latent], depth])
         scores = np.empty((2, len(x), len(self.unit)), np.float32)
         for rows in (slice(start, start + _CELLS_AT_ONCE) for start in range(0, len(x), _CELLS_AT_ONCE)):
-            scores[:, rows] = self.blend(*self.models(x[rows], depth[rows]), fold[rows])
+            scores[:, rows] = self.blend(*self.models(x[rows], context[rows]), fold[rows])
         scores *= self.unit
         return scores[0], scores[1]

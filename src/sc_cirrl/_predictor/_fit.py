@@ -16,7 +16,9 @@ from sc_cirrl._utils._settings import Training
 
 #: A network is shown at most this many genes, and a few more for many responses; each must have this |z|.
 _SHOWN_GENES, _CLEAR_Z = 48, 1.5
-_MAX_SUMMARIES, _MAX_SIDE_TARGETS = 16, 7
+N_LATENT_INPUTS, _MAX_SUMMARIES, _MAX_SIDE_TARGETS = 8, 16, 7
+#: A side target's variance for each response, up to that of one response.
+SIDE_WEIGHT = 0.1
 _CENTRES_PER_FOLD = 32
 #: The networks have half the say at this many times the typical squared distance from the training cells, or when
 #: their predictions vary by this many times the ridge's squared error.
@@ -41,7 +43,7 @@ def _gene_standardiser(x: np.ndarray, weights: np.ndarray) -> Standardiser:
     return Standardiser((x[0] + offset).astype(np.float32), scale.astype(np.float32))
 
 
-def _choose_inputs(ridges: Ridges, genes: Standardiser, depth: np.ndarray) -> Inputs:
+def _choose_inputs(ridges: Ridges, genes: Standardiser, context: np.ndarray) -> Inputs:
     n_models, n_genes, n_responses = ridges.coef.shape
     n_shown = int(_SHOWN_GENES * n_responses**0.1)
     clearest = np.argsort(-(ridges.z**2).sum(2), axis=1, kind="stable")[:, :n_shown]
@@ -54,14 +56,16 @@ def _choose_inputs(ridges: Ridges, genes: Standardiser, depth: np.ndarray) -> In
     axes = np.array([principal_axes(coef.T @ coef, _MAX_SUMMARIES)[1] for coef in other_coef], np.float32)
     other_coef /= genes.scale[:, None]
     by_gene = other_coef.transpose(1, 0, 2).copy()
-    return Inputs(clearest, shown, shown_coef, by_gene, -genes.mean @ other_coef, axes, Standardiser.of(depth))
+    return Inputs(clearest, shown, shown_coef, by_gene, -genes.mean @ other_coef, axes, Standardiser.of(context))
 
 
-def _examples(cells: Cells, y: np.ndarray, weights: np.ndarray, ridges: Ridges, inputs: Inputs) -> Examples:
+def _examples(
+    cells: Cells, context: np.ndarray, y: np.ndarray, weights: np.ndarray, ridges: Ridges, inputs: Inputs
+) -> Examples:
     """Take each cell's own response back out of the ridge's prediction, or the networks would over-trust it."""
     shown_dof = np.take_along_axis(ridges.dof, inputs.genes[..., None], 1) * (inputs.shown_coef != 0)
     dof_per_weight = (ridges.dof.sum(1) - shown_dof.sum(1)) / np.maximum(weights @ ~np.isnan(y), 1e-9)
-    n_inputs = inputs.genes.shape[1] + inputs.summary_axes.shape[2] + cells.depth.shape[1]
+    n_inputs = inputs.genes.shape[1] + inputs.summary_axes.shape[2] + context.shape[1]
     examples = Examples(
         np.empty((*weights.shape, n_inputs), np.float32), np.empty((len(weights), *y.shape), np.float32), y
     )
@@ -72,25 +76,25 @@ def _examples(cells: Cells, y: np.ndarray, weights: np.ndarray, ridges: Ridges, 
         residual = y[rows] - from_others - shown @ inputs.shown_coef
         residual[:, np.isnan(y[rows])] = 0
         from_others -= leverage / (1 - leverage) * residual
-        examples.inputs[:, rows] = inputs.joined(shown, from_others, cells.depth[rows])
+        examples.inputs[:, rows] = inputs.joined(shown, from_others, context[rows])
         examples.from_others[:, rows] = from_others
 
     list(in_blocks(fill, np.arange(len(y)), 1024))
-    side = _side_targets(examples.inputs[-1, :, : inputs.genes.shape[1]], cells.env)
-    return replace(examples, y=np.hstack([y, side[:, : y.shape[1] - 1]]))  # more would outweigh the responses
+    return examples
 
 
-def _side_targets(shown: np.ndarray, env: np.ndarray) -> np.ndarray:
-    """Where each cell's environment lies on average, along the main axes on which the environments' genes differ.
+def _side_targets(latents: np.ndarray, env: np.ndarray, n_responses: int) -> np.ndarray:
+    """Where each cell's environment lies on average, along the main axes on which the environments differ.
 
     Learning these too teaches a network to tell a shifted cell from a noisy one. Single cells' errors hardly show it,
     but strong perturbations' means are shrunk less.
     """
     codes = np.unique(env, return_inverse=True)[1]
-    means = group_means(shown, codes, codes.max() + 1)
+    means = group_means(Standardiser.of(latents)(latents), codes, codes.max() + 1)
     means -= means.mean(0)
     values, axes = principal_axes(means.T @ means / len(means), min(_MAX_SIDE_TARGETS, len(means) - 1))
-    return (means @ axes / np.sqrt(np.maximum(values, 1e-6)))[codes].astype(np.float32)
+    variance = min(SIDE_WEIGHT * n_responses, 1)
+    return (means @ axes * np.sqrt(variance / np.maximum(values, 1e-6)))[codes].astype(np.float32)
 
 
 def _novelty(points: np.ndarray, cells: Cells, rng: np.random.Generator) -> Novelty:
@@ -104,7 +108,8 @@ def _novelty(points: np.ndarray, cells: Cells, rng: np.random.Generator) -> Nove
         is_own = cells.fold == fold
         sample = drawn(weights * is_own if is_own.any() else weights, _SAMPLE // cells.folds.n_folds)
         start = sample[:_CENTRES_PER_FOLD]
-        centres.append(np.resize(kmeans(sample, start)[0], start.shape))  # repeats take the place of empty clusters
+        found = kmeans(sample, start, thresh=0.01)[0]
+        centres.append(np.resize(found, start.shape))  # repeats take the place of empty clusters
     distances = Novelty(np.array(centres), 1.0)(drawn(weights**2, _SAMPLE))[-1]
     # Where there are about as many centres as distinct cells, the distances say nothing; the floor then rules.
     return Novelty(np.array(centres), float(max(np.median(distances), 0.02 * points.var(0).sum())))
@@ -132,10 +137,10 @@ def _weigh(left_out: np.ndarray, env: np.ndarray, novelty: np.ndarray, n_cells: 
     return network, ridge, max(np.var(within[:, 2] - within[:, 1]), 1e-6)
 
 
-def _blend(models: Models, cells: Cells, y: np.ndarray, rng: np.random.Generator) -> Blend:
+def _blend(models: Models, cells: Cells, context: np.ndarray, y: np.ndarray, rng: np.random.Generator) -> Blend:
     some = balanced_sample(np.minimum(cells.env, 1) * (1 + cells.env % 3), _SAMPLE, rng)  # a quarter are controls
     n_cells, env, fold = (~np.isnan(y)).sum(0), cells.env[some], cells.fold[some]
-    network, ridge, novelty = models(cells.x[some], cells.depth[some])
+    network, ridge, novelty = models(cells.x[some], context[some])
     own = (fold, np.arange(len(some)))
     left_out, novelty = np.stack([network[own], ridge[own], y[some]], axis=2), novelty[own]
     is_scored = ~np.isnan(y[some]) & (fold >= 0)[:, None]
@@ -152,19 +157,28 @@ def _blend(models: Models, cells: Cells, y: np.ndarray, rng: np.random.Generator
 
 
 def fit_predictor(
-    cells: Cells, is_allowed: np.ndarray, training: Training, rng: np.random.Generator, *, swaps_genes: bool
+    cells: Cells,
+    latents: np.ndarray,
+    is_allowed: np.ndarray,
+    training: Training,
+    rng: np.random.Generator,
+    *,
+    swaps_genes: bool,
 ) -> tuple[Predictor, pd.DataFrame]:
     """Train on the cells that have a response, each model on its `is_allowed` genes. Also return the history."""
     if not (has_response := ~np.isnan(cells.y).all(1)).all():
-        cells = cells[has_response]
+        cells, latents = cells[has_response], latents[has_response]
     is_visible = [*(cells.visible_to(fold) for fold in range(cells.folds.n_folds)), np.ones(len(cells.env), bool)]
     weights = (cells.weights * is_visible).astype(np.float32)
     genes, responses = _gene_standardiser(cells.x, weights[-1]), Standardiser.of(cells.y)
-    y = responses(cells.y)
+    # The latents of a panel that is seen whole would add nothing, and would give its swapped genes away.
+    n_latent = N_LATENT_INPUTS if cells.x.shape[1] > _SHOWN_GENES else 0
+    y, context = responses(cells.y), np.column_stack([latents[:, :n_latent], cells.depth])
 
     ridges = fit_ridges(cells.x, genes, y, weights, is_allowed)
-    inputs = _choose_inputs(ridges, genes, cells.depth)
-    examples = _examples(cells, y, weights, ridges, inputs)
+    inputs = _choose_inputs(ridges, genes, context)
+    examples = _examples(cells, context, y, weights, ridges, inputs)
+    examples = replace(examples, y=np.hstack([y, _side_targets(latents, cells.env, y.shape[1])]))
     descent = train_networks(examples, weights, inputs.shown_coef, training, rng, swaps_genes=swaps_genes)
     models = Models(inputs, descent.weights, _novelty(examples.inputs[-1], cells, rng))
-    return Predictor(models, _blend(models, cells, y, rng), responses.scale), descent.history()
+    return Predictor(models, _blend(models, cells, context, y, rng), responses.scale, n_latent), descent.history()

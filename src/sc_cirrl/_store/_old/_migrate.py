@@ -11,7 +11,7 @@ from sc_cirrl._head import Calibration, Drig, Head, Regression
 from sc_cirrl._store._model import Genes, Model, Reading, Result
 from sc_cirrl._store._old._effects import migrated_effects
 from sc_cirrl._store._old._latents import migrated_representation
-from sc_cirrl._store._old._predictor import migrated_predictor
+from sc_cirrl._store._old._predictor import stored_predictor
 from sc_cirrl._store._old._preprocessor import migrated_preprocessor
 from sc_cirrl._store._plain import checked, from_plain
 from sc_cirrl._utils._cells import Folds
@@ -139,7 +139,7 @@ def migrated_model(entry: dict[str, Any]) -> Model:
         environments=environments,
         folds=old.folds if heads else Folds(np.zeros((1, n_envs), bool), np.full(n_envs, -1), np.arange(n_envs) - 1),
         representation=representation,
-        predictor=migrated_predictor(entry, representation),
+        predictor=stored_predictor(entry.get("predictor")),
         predictor_history=entry.get("predictor_history"),
         heads=heads,
         calibration=_calibration(entry, old, heads) if heads else None,
