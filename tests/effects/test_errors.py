@@ -37,7 +37,7 @@ def test_measured_cells_beat_both_the_forecast_and_their_own_mean_and_find_their
     rng, forecast = np.random.default_rng(0), forecast_of(np.full((2000, 2), 0.1))
     truth, noise = drawn(forecast.errors(), rng), np.full((2000, 2), 0.1)
     seen = truth + rng.normal(0, 0.1**0.5, truth.shape)
-    posterior = Posterior.of(forecast, Misses(seen + [3, 0], noise, np.full(2, 100.0)))
+    posterior = Posterior.of(forecast, Misses(seen + np.array([3, 0]), noise, np.full(2, 100.0)))
     left = posterior.correction - truth
     np.testing.assert_allclose(posterior.level, [3, 0], atol=0.05)
     assert (left**2).mean() < 0.7 * min((truth**2).mean(), ((seen - truth) ** 2).mean())

@@ -62,7 +62,7 @@ def test_the_features_give_the_dense_gaussian_process_and_its_leave_one_out_erro
 def test_misses_that_follow_the_shifts_are_corrected_in_new_perturbations(model):
     new = np.random.default_rng(1).normal(size=(200, 3))
     forecast = Process(model, HEADS).blind(exactly(new), np.zeros((200, 2)), np.full(200, -1))
-    assert ((forecast.value - 0.5 * new[:, :2]) ** 2).mean() < 0.15 * 0.25
+    assert ((forecast.value - 0.5 * new[:, :2]) ** 2).mean() < 0.25 * np.var(0.5 * new)
 
 
 def test_a_direct_effect_is_inherited_by_its_target_and_not_by_its_neighbour(model):

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from sc_cirrl._comparison import Contrast
-from sc_cirrl._effects._errors import IS_ORDINARY, Errors, Estimate, Forecast, fitted_scale
+from sc_cirrl._effects._errors import IS_ORDINARY, UNKNOWN, Errors, Estimate, Forecast, fitted_scale
 from sc_cirrl._effects._process import SLOPE_SD
 
 _N_ROUNDS = 3
@@ -97,7 +97,8 @@ def best_estimate(forecast: Forecast, blind: Contrast, observed: Contrast, resid
     posterior = Posterior.of(forecast, Misses.of(forecast, blind, residual), share)
     # In this share both a perturbation and its reference are measured, so the level needs no estimate.
     in_both = np.minimum(share, (observed.n_controls + 1e-9) / (blind.n_controls + 1e-9))
-    of_both = in_both**2 * np.where(is_measured, observed.variance, 0)
+    # A response can be constant in some cells, as a gene that is silent there.
+    of_both = in_both**2 * np.where(is_measured, observed.variance, 0) + forecast.cell_variance / UNKNOWN
     left = posterior.errors.plus(sampling)
     null_variance = sampling + forecast.null_variance + posterior.trust**2 * posterior.noise
     return Estimate(

@@ -175,7 +175,7 @@ class Process:
         model, unit, value = self.model, self.model.cell_variance, rows.predicted + rows.understated + found[0]
         own = model.calibration * self._amplitude * rows.alone + rows.understated**2
         # Another batch, depth or cell line may stretch the effects, which no left-out error shows.
-        stretch = np.minimum(shifts.added_variance / unit, 1) * (SLOPE_SD * value) ** 2
+        stretch = np.minimum(shifts.added_variance / unit, 1) * (2 * SLOPE_SD * value) ** 2
         return Forecast(
             value=value * self._unit,
             expected=(unknown * own + model.calibration * found[1] + _USUAL_MISS) * unit,
@@ -200,7 +200,7 @@ class Process:
         return self._forecast(shifts, rows, found, np.ones(1), np.zeros(1))
 
     def _likeness(self, readouts: np.ndarray, link: sparse.csr_array) -> float:
-        """How alike the two contexts are, from 0 to 1: the share of the same targets' shifts in the genes that recurs."""
+        """How alike the two contexts are: the share of the same targets' shifts in the genes that recurs."""
         is_linked, prior = link.sum(axis=1) > 0, 1 / self.model.n_controls
         pair = readouts, link @ self.model.trained.readouts
         new, old = (self.model.readouts.as_patterns(part[is_linked]) for part in pair)
@@ -209,7 +209,7 @@ class Process:
     def informed(self, shifts: Shifts, predicted: np.ndarray) -> Forecast:
         """From all that training measured: `predicted` is by the models that saw every training perturbation.
 
-        A perturbation also inherits the own misses of those that share its targets, as far as the contexts are alike.
+        A perturbation also inherits the own misses of those with its targets, as far as the contexts are alike.
         """
         trained, weights = self.model.trained, self._weights
         rows = self._rows(self.model.readouts.denoised(shifts.readouts, shifts.variances), predicted)

@@ -16,23 +16,32 @@ from sc_cirrl._utils._messages import listing
 _LEVEL_SHARE = 0.05
 
 
-def _label_shifts(
-    result: Result, codes: np.ndarray, n_labels: int, own_controls: bool
-) -> tuple[np.ndarray, np.ndarray]:
-    """Each label's shift in the read-outs, and its sampling variances. The reference is label 0, or else training's."""
-    effects, sizes = result.model.effects, np.bincount(codes + 1, minlength=n_labels + 1)[1:]
+def _label_means(values: np.ndarray, labels: Labels) -> np.ndarray:
+    return group_means(values, labels.codes + 1, len(labels.names) + 1)[1:]
+
+
+def _label_shifts(result: Result, labels: Labels, *, own_controls: bool) -> tuple[np.ndarray, np.ndarray]:
+    """Each label's shift in the read-outs from the training controls or from its own, and its sampling variances."""
+    effects, sizes, means = result.model.effects, labels.sizes(), _label_means(result.summary, labels)
     assert effects is not None
-    means = group_means(result.summary, codes + 1, n_labels + 1)[1:]
     origin, n_controls = (means[0], sizes[0]) if own_controls and sizes[0] else (effects.origin, effects.n_controls)
-    noise = np.divide(1, sizes, out=np.full(n_labels, np.inf), where=sizes > 0) + 1 / n_controls
+    noise = np.divide(1, sizes, out=np.full(len(sizes), np.inf), where=sizes > 0) + 1 / n_controls
     return means - origin, effects.readouts.sampling(noise)
+
+
+def _misled(result: Result, labels: Labels, coef: np.ndarray) -> np.ndarray:
+    """What a label's own transcript adds to its predictions. Other labels' artefacts are in the response too."""
+    model, artefacts = result.model, _label_means(result.artefacts, labels)
+    targets_a_gene = (labels.carries @ model.preprocessor.targeted(labels.target_names)).sum(axis=1) > 0
+    of_latents, of_score, _ = np.split(artefacts, [model.n_latent, -len(model.heads)], axis=1)
+    return targets_a_gene[:, None] * (of_latents @ coef[:-1] + of_score * coef[-1])
 
 
 def far_variance(result: Result) -> tuple[Labels, np.ndarray]:
     """What each label adds to each response's squared error by being unlike anything in training."""
     labels, effects = stored_labels(result), result.model.effects
     assert effects is not None
-    return labels, effects.far_variance(*_label_shifts(result, labels.codes, len(labels.names), own_controls=True))
+    return labels, effects.far_variance(*_label_shifts(result, labels, own_controls=True))
 
 
 def _misses(
@@ -61,28 +70,20 @@ def adapted(result: Result, labelled: np.ndarray) -> Result:
     process, labels = process_of(model), stored_labels(result)
     effects, n_labels = process.model, len(labels.names)
     group = np.where(labels.codes < 0, n_labels, labels.codes)
-    # What the controls are predicted, and what they measured. An intercept that suits perturbed cells parts the two.
-    of_controls = np.array([[head.origin[:-1] @ head.coef + head.intercept, head.origin[-1]] for head in model.heads]).T
-    averaged = group_means(result.predicted - result.offset, group, n_labels + 1)[:-1] - of_controls[0]
-    # A target's own transcript misleads the predictions. Depth's part of the artefacts is in the response too.
-    coef, hits_gene = (
-        process.coef[-1],
-        (labels.carries @ model.preprocessor.targeted(labels.target_names)).sum(axis=1) > 0,
-    )
-    of_latents, of_score, _ = np.split(
-        group_means(result.artefacts, group, n_labels + 1)[:-1], [model.n_latent, -len(model.heads)], axis=1
-    )
-    misled = hits_gene[:, None] * (of_latents @ coef[:-1] + of_score * coef[-1])
+    # An intercept that suits perturbed cells predicts the controls off their measured mean.
+    predicted_level = np.array([head.origin[:-1] @ head.coef + head.intercept for head in model.heads])
+    measured_level = np.array([head.origin[-1] for head in model.heads])
+    averaged = _label_means(result.predicted - result.offset, labels) - predicted_level
     shifts = Shifts(
-        *_label_shifts(result, labels.codes, n_labels, own_controls=False),
+        *_label_shifts(result, labels, own_controls=False),
         is_own=(labels.carries @ model.preprocessor.targets_response(labels.target_names)).toarray(),
         overlap=effects.trained.overlap(labels.carries, labels.target_names),
         added_variance=result.added_risk,
     )
-    forecast = process.informed(shifts, averaged - misled)
-    change = forecast.value - averaged
-    change[0] = 0
-    change = np.vstack([change + of_controls[1] - of_controls[0], np.zeros(len(model.heads))])
+    forecast = process.informed(shifts, averaged - _misled(result, labels, process.coef[-1]))
+    change = np.zeros((n_labels + 1, len(model.heads)))  # the last row is for the cells without a label
+    change[1:-1] = (forecast.value - averaged)[1:]
+    change[:-1] += measured_level - predicted_level
 
     if len(rows := np.flatnonzero(labelled & (labels.codes >= 0))):
         residuals = result.observed[rows] - result.predicted[rows] - change[group[rows]]

@@ -82,12 +82,18 @@ def _learnt_by_seeing(design: Design, cells: Encoded, reliability: np.ndarray) -
 def _by_targets(training: Compared) -> tuple[Design, sparse.csr_array]:
     """The comparison with the guides of each target merged, and each row's targets."""
     targets = training.targets.sorted_indices()
-    row = pd.factorize(np.array([part.tobytes() for part in np.split(targets.indices, targets.indptr[1:-1])], object))[
-        0
-    ]
+    target_sets = [part.tobytes() for part in np.split(targets.indices, targets.indptr[1:-1])]
+    row = pd.factorize(np.array(target_sets, object))[0]
     merged = sparse.csr_array((np.ones(len(row)), (np.arange(len(row)), row)))
     design = replace(training.design, carries=training.design.carries @ merged)
     return design, targets[np.unique(row, return_index=True)[1]]
+
+
+def _pooled_variance(contrast: Contrast) -> np.ndarray:
+    """That of a cell about its own perturbation's mean, over all the cells."""
+    squares = (np.where(contrast.n_cells > 0, contrast.own_variance, 0) * contrast.n_cells**2).sum(axis=0)
+    n_cells = contrast.n_cells.sum(axis=0) + contrast.n_controls
+    return (squares + contrast.n_controls * contrast.cell_variance) / n_cells
 
 
 def learn_effects(
@@ -118,10 +124,6 @@ def learn_effects(
         is_own=(targets @ preprocessor.targets_response(training.labels.target_names)).toarray().astype(bool),
         **{name: values.astype(np.float32) for name, values in shifts.items()},
     )
-    squares = (np.where(residual.n_cells > 0, residual.own_variance, 0) * residual.n_cells**2).sum(axis=0)
-    pooled = (squares + residual.n_controls * residual.cell_variance) / (
-        residual.n_cells.sum(axis=0) + residual.n_controls
-    )
     filled = np.where(np.isnan(training.observed), blind, training.observed)
     is_reference = design.is_control if design.is_control.any() else design.is_used
     model = EffectsModel(
@@ -130,7 +132,7 @@ def learn_effects(
         origin=training.summary.mean(axis=0, dtype=float, where=is_reference[:, None]),
         n_controls=int(is_reference.sum()),
         trained=trained,
-        cell_variance=np.maximum(pooled, [1e-8 * head.spread()[1] for head in heads]),
+        cell_variance=np.maximum(_pooled_variance(residual), [1e-8 * head.spread()[1] for head in heads]),
         calibration=np.ones(len(heads)),
     )
     return replace(model, calibration=Process(model, _head_coef(heads)).calibration())
@@ -186,7 +188,7 @@ class Evidence:
 
     @property
     def is_unlike_training(self) -> np.ndarray:
-        return self.process.model.far_variance(self.shifts.readouts, self.shifts.variances).any(axis=1)
+        return self.process.model.far_variance(self.shifts.readouts, self.shifts.variances)[:, 0] > 0
 
     @cached_property
     def predicted(self) -> Forecast:
@@ -199,31 +201,28 @@ class Evidence:
         if result.reading.is_new and shifts.overlap.nnz:
             reliability = self.process.model.readouts.reliability(shifts.readouts, shifts.variances)
             score = _shift(design, self.compared.score) + _learnt_by_seeing(design, result, reliability)
-            coef = self.process.coef[-1]
-            forecast = self.process.informed(
-                shifts, _shift(design, self.compared.latents) @ coef[:-1] + score * coef[-1]
-            )
+            latents, coef = _shift(design, self.compared.latents), self.process.coef[-1]
+            forecast = self.process.informed(shifts, latents @ coef[:-1] + score * coef[-1])
         return best_estimate(forecast, self.blind, self.observed, self.residual)
 
     def has_reference(self, min_cells: int) -> np.ndarray:
         """Whether each response is measured in so many controls. Where cells carry several targets, none is needed."""
-        return (self.observed.n_controls >= min_cells) | (
-            2 * (np.diff(self.design.carries.indptr) > 1).sum() > self.design.is_used.sum()
-        )
+        n_with_several = (np.diff(self.design.carries.indptr) > 1).sum()
+        return (self.observed.n_controls >= min_cells) | (2 * n_with_several > self.design.is_used.sum())
 
     def columns(self, level: float) -> dict[str, np.ndarray]:
         estimate, observed, predicted = self.estimate, self.observed, self.predicted.value
         is_measured, (low, high) = observed.n_cells > 0, estimate.interval(level)
-        chance = np.where(is_measured, observed.tail(estimate.z), self.blind.tail(estimate.z))
-        chance[self.blind.n_cells < MIN_TESTED_CELLS] = np.nan
+        if_null = np.where(is_measured, observed.tail(estimate.z), self.blind.tail(estimate.z))
+        if_null[self.blind.n_cells < MIN_TESTED_CELLS] = np.nan
         return {
             "n_cells": self.blind.n_cells,
             "n_measured": observed.n_cells,
             "effect": estimate.value,
             "effect_low": low,
             "effect_high": high,
-            "pvalue": np.nan_to_num(np.maximum(chance, estimate.wrong_sign), nan=1),
-            "padj": np.nan_to_num(np.maximum(adjusted(chance), estimate.wrong_sign), nan=1),
+            "pvalue": np.nan_to_num(np.maximum(if_null, estimate.wrong_sign), nan=1),
+            "padj": np.nan_to_num(np.maximum(adjusted(if_null), estimate.wrong_sign), nan=1),
             "predicted": predicted,
             "observed": np.where(is_measured & self.has_reference(1), observed.shift, np.nan),
             "explained": np.where(is_measured, predicted, np.nan),
@@ -260,6 +259,5 @@ def blind_effects(result: Result) -> pd.DataFrame:
     """Perturbations × responses: the effects from no measured cell."""
     compared = Compared.of(result, result.model.preprocessor.min_cells, by="label")
     (evidence,) = Evidence.of_contexts(result, compared).values()
-    return pd.DataFrame(
-        evidence.predicted.value, compared.perturbations, pd.Index(result.model.responses, name="response")
-    )
+    responses = pd.Index(result.model.responses, name="response")
+    return pd.DataFrame(evidence.predicted.value, compared.perturbations, responses)
