@@ -19,7 +19,7 @@ from sc_cirrl._data import (
     _files,
     _genes,
     _matrix,
-    _problem,
+    _sampling,
     _screening,
     _stream,
     prepare,
@@ -63,7 +63,7 @@ FORMS = {
 
 @pytest.fixture(params=[1e9, 2e5, 1], ids=["held whole", "sample held", "nothing held"])
 def holding(request, monkeypatch):
-    monkeypatch.setattr(_problem, "HELD_BYTES", request.param)
+    monkeypatch.setattr(_sampling, "HELD_BYTES", request.param)
 
 
 @pytest.fixture
@@ -113,7 +113,7 @@ def test_neither_threads_nor_memory_change_the_result(counts, expected, threads,
 
 @pytest.mark.parametrize(("budget", "n_folds", "n_passes"), [(1e9, 3, 1), (2e5, 1, 2), (2e4, 1, 4)])
 def test_a_file_is_read_no_more_often_than_it_must_be(counts, budget, n_folds, n_passes, tmp_path, monkeypatch):
-    monkeypatch.setattr(_problem, "HELD_BYTES", budget)
+    monkeypatch.setattr(_sampling, "HELD_BYTES", budget)
     monkeypatch.setattr(_screening, "SMALL_PANEL", 20)
     monkeypatch.setattr(_genes.Source, "survey_size", 100)
     lengths, read_rows = [], _files.read_rows

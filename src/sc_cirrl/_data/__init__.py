@@ -16,31 +16,27 @@ from sc_cirrl._data._labels import (
     without_control_number,
 )
 from sc_cirrl._data._matrix import Matrix
-from sc_cirrl._data._new_data import LOCATIONS, NewData, open_screen
+from sc_cirrl._data._new_data import open_screen
 from sc_cirrl._data._preprocessor import Preprocessor
-from sc_cirrl._data._problem import Problem, Selection, TransformName
+from sc_cirrl._data._problem import Problem, Selection
 from sc_cirrl._data._screen import GUIDES, Screen, as_list, cell_mask, column, copy_of, modalities
-from sc_cirrl._data._split import Split, held_out, outer_folds
+from sc_cirrl._data._split import held_out, outer_folds
 from sc_cirrl._data._stream import Chunk, Stream
 
 __all__ = [
     "GUIDES",
-    "LOCATIONS",
     "UNASSIGNED",
     "AllGenes",
     "Chunk",
     "Labelling",
     "Labels",
     "Matrix",
-    "NewData",
     "Prepared",
     "Preprocessor",
     "Problem",
     "Screen",
     "Selection",
-    "Split",
     "Stream",
-    "TransformName",
     "all_genes",
     "as_list",
     "cell_mask",

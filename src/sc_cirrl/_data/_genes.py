@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -141,9 +141,6 @@ class Source:
         """The columns that are genes, have a name of their own and are not responses."""
         is_gene = self.columns.is_gene & ~self.columns.is_repeated & (self.record is not None)
         return np.flatnonzero(is_gene & ~self.columns.among(self.columns.symbols[responses]))
-
-    def reading(self, matrix: Matrix) -> "Source":
-        return replace(self, matrix=matrix)
 
     def survey(self, cells: Annotations) -> "Survey":
         """Look at a few of these cells, spread over them all."""

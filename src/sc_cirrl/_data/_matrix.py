@@ -32,6 +32,8 @@ Some = TypeVar("Some", bound=Annotations)
 
 BLOCK_VALUES = 2**24
 _BLOCK_ROWS = 2**12
+#: The most that is kept in memory of a matrix on disk.
+HELD_BYTES = 8e8
 
 
 def _narrowed(values: np.ndarray) -> np.ndarray:

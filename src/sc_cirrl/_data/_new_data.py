@@ -22,7 +22,7 @@ from sc_cirrl._utils._cluster import one_blas_thread
 from sc_cirrl._utils._messages import listing, logger, suggestion
 
 #: The arguments of a fit that say where things are, and that new data may override.
-LOCATIONS = ("env_key", "control", "ignore", "target_key", "layer", "obsm", "gene_symbols", "depth_key", "batch_key")
+_LOCATIONS = ("env_key", "control", "ignore", "target_key", "layer", "obsm", "gene_symbols", "depth_key", "batch_key")
 #: The most that may be missing, of the genes or of the depth.
 _MAX_MISSING = 0.5
 #: Where batches are levelled by all their cells, this many will do.
@@ -43,8 +43,8 @@ class NewData:
 
 
 def _locations(screen: Screen, stored: Locations, given: dict[str, Any]) -> Locations:
-    for name in set(given).difference(LOCATIONS):
-        raise TypeError(f"`{name}` is not an option here. {suggestion(name, LOCATIONS)}")
+    for name in set(given).difference(_LOCATIONS):
+        raise TypeError(f"`{name}` is not an option here. {suggestion(name, _LOCATIONS)}")
     where = Locations(**{name: given.get(name, value) for name, value in asdict(stored).items()})
     where = replace(where, batch_key=spell_all(where.batch_key) or None)
     for name in ("obsm", "depth_key", "batch_key"):

@@ -11,7 +11,7 @@ from sc_cirrl._data._blocks import Annotations
 from sc_cirrl._data._genes import Columns, Source
 from sc_cirrl._data._labels import Labelling, Labels, spell_all, targeting
 from sc_cirrl._data._leaks import refuse_components_of
-from sc_cirrl._data._matrix import BLOCK_VALUES, Matrix
+from sc_cirrl._data._matrix import BLOCK_VALUES, HELD_BYTES, Matrix
 from sc_cirrl._data._responses import Response, places, refuse_codes, require_responses, with_values
 from sc_cirrl._data._screen import Screen, as_list, cell_mask, flags
 from sc_cirrl._data._screening import MAX_PREDICTORS
@@ -21,9 +21,6 @@ from sc_cirrl._utils._memory import require_memory
 from sc_cirrl._utils._messages import listing, logger, suggestion
 
 TransformName = Literal["auto", "none", "log1p", "log_normalize"]
-
-#: The most that is kept in memory of a matrix on disk.
-HELD_BYTES = 8e8
 
 
 @dataclass(frozen=True)
@@ -108,7 +105,7 @@ class Problem:
             source, candidates = _gene_predictors(screen, selection, genes, cells[is_selected & (labels.codes == 0)])
         else:
             source, candidates = _embedded_predictors(screen, selection, responses)
-        response_source, response_columns = _gene_responses(screen, selection, genes, source)
+        other, response_columns = _gene_responses(screen, selection, genes, source)
         n_bytes = peak_bytes(source.matrix, len(candidates), len(responses), selection.max_cells)
         require_memory(n_bytes, "This fit", "Lower `max_cells`, or take fewer responses at a time.")
 
@@ -125,9 +122,9 @@ class Problem:
             lookups=[response.lookup for response in responses],
             kinds=kinds,
             response_aliases=aliases,
-            source=source.reading(source.matrix.on(client)),
+            source=replace(source, matrix=source.matrix.on(client)),
             candidates=candidates,
-            response_source=response_source and response_source.reading(response_source.matrix.on(client)),
+            response_source=other and replace(other, matrix=other.matrix.on(client)),
             response_columns=response_columns,
             cells=cells,
             cell_names=screen.adata.obs_names,
@@ -151,8 +148,9 @@ class Problem:
         return self.response_columns if self.response_source is None else self.response_columns[:0]
 
     def portable(self) -> "Problem":
-        other = self.response_source and self.response_source.reading(self.response_source.matrix.portable())
-        return replace(self, source=self.source.reading(self.source.matrix.portable()), response_source=other, kept={})
+        other = self.response_source and replace(self.response_source, matrix=self.response_source.matrix.portable())
+        source = replace(self.source, matrix=self.source.matrix.portable())
+        return replace(self, source=source, response_source=other, kept={})
 
 
 def peak_bytes(matrix: Matrix, n_candidates: int, n_responses: int, max_cells: int) -> float:

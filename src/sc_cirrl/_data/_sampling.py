@@ -5,10 +5,9 @@ from functools import partial
 
 import numpy as np
 
-from sc_cirrl._data import _problem
 from sc_cirrl._data._blocks import Annotations, Block, dense, evenly_spaced, stored_values, take_columns
 from sc_cirrl._data._genes import Survey
-from sc_cirrl._data._matrix import Matrix, Packed, PackedRows
+from sc_cirrl._data._matrix import HELD_BYTES, Matrix, Packed, PackedRows
 from sc_cirrl._data._problem import Problem
 from sc_cirrl._data._split import draw, training_groups, training_pool
 from sc_cirrl._data._stream import has_counts
@@ -57,7 +56,7 @@ def _rows_to_hold(matrix: Matrix, cells: Annotations, wanted: list[np.ndarray]) 
     is_held = np.zeros(len(cells), bool)
     if not matrix.in_memory:
         some = Packed.of(matrix.read(cells[len(cells) // 2 : len(cells) // 2 + min(256, matrix.block_rows)]))
-        room = _problem.HELD_BYTES / some.nbytes * some.shape[0]
+        room = HELD_BYTES / some.nbytes * some.shape[0]
         # With a cluster, the workers read the file again rather than be sent all of it.
         options = wanted if matrix.client is not None else [cells.rows, *wanted]
         is_held[next((rows for rows in options if len(rows) <= room), [])] = True
@@ -76,7 +75,7 @@ def _take_census(problem: Problem, wanted: list[np.ndarray]) -> _Census:
     for *block_flags, kept in matrix.map(count, replace(cells, is_selected=is_held)):
         flags.append(block_flags)
         n_bytes += 0 if kept is None else kept.nbytes
-        if n_bytes > 1.25 * _problem.HELD_BYTES:  # the rows that were tried were not typical
+        if n_bytes > 1.25 * HELD_BYTES:  # the rows that were tried were not typical
             blocks.clear()
         elif kept is not None:
             blocks.append(kept)
@@ -120,5 +119,5 @@ def draw_sample(problem: Problem, is_held: np.ndarray, seed: int) -> Sample:
         return census.matrix if census.matrix.holds(wanted) else source.matrix
 
     whole_matrix = holding(cells.rows) if source.matrix.client is None else source.matrix
-    survey = Survey.of(source.reading(holding(surveyed)), cells[surveyed], cells.depth[rows])
+    survey = Survey.of(replace(source, matrix=holding(surveyed)), cells[surveyed], cells.depth[rows])
     return Sample(is_usable, group, rows, is_measured[rows], holding(rows), whole_matrix, survey)
