@@ -234,6 +234,15 @@ def test_many_guides_in_every_cell():
     np.testing.assert_allclose(result.to_df().loc[["a", "b"], "g9"], [-2, 1], atol=0.2)
 
 
+def test_as_many_idle_guides_in_every_cell_make_no_hits():
+    # With no controls and one number of guides, the level of a cell without any is all but unknown.
+    def effect(obs, log_rate):
+        rng, names = np.random.default_rng(1), list(nulls(400))
+        obs["target"] = ["+".join(set(rng.choice(names, 20))) for _ in range(len(obs))]
+
+    assert null_hits(changes(screen({}, effect, n_controls=8000), {"sep": "+"})) <= 1
+
+
 def test_contexts():
     def effect(obs, log_rate):
         obs["line"] = obs["line"].mask(obs["target"] == "only", "x")

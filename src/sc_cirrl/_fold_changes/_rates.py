@@ -85,7 +85,7 @@ class Observed:
     #: The variance of `change` if the perturbation does nothing, and if it does as observed.
     null_variance: np.ndarray
     variance: np.ndarray
-    #: (genes,): an unperturbed cell's counts for a unit of depth, and its standard deviation over that.
+    #: (genes,): the typical reference's counts for a unit of depth, and a cell's standard deviation over that.
     rate: np.ndarray
     spread: np.ndarray
     #: (genes,): whether any cell has a count, and what half a count is worth in values that are not counts.
@@ -187,9 +187,10 @@ class _Comparison:
         self.change[:, genes] = difference / expected
         self.null_variance[:, genes] = null / expected**2
         self.variance[:, genes] = (own / self.total + between + of_reference * (own_rate / common) ** 2) / expected**2
-        self.rate[genes] = np.maximum(design.unperturbed(coef), least.min(axis=0))
+        some = slice(None, None, 1 + n // 200)
+        self.rate[genes] = np.median(expected[some], axis=0)
         self.half_count[genes] = 0.5 if self.are_counts else of_cell.linear / 2
-        usual = of_cell(np.median(common[:: 1 + n // 200], axis=0), self.all_mean) / self.all_mean
+        usual = of_cell(np.median(common[some], axis=0), self.all_mean) / self.all_mean
         self.spread[genes] = np.sqrt(usual) / self.rate[genes]
         residuals = self.sample[:, genes] - self.sampled_depth * (self.sampled_terms @ coef)
         sd = np.sqrt(self.sampled_depth * of_cell(mean, self.sampled_depth))
