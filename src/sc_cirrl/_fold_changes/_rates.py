@@ -32,13 +32,14 @@ class Tally:
 
     #: (cells, sums): the design's terms and units.
     summed: sparse.csr_array
+    is_used: np.ndarray
     is_sampled: np.ndarray
 
     @classmethod
     def of(cls, design: Design, n_genes: int) -> "Tally":
         n_sampled, is_sampled = max(_SAMPLE_VALUES // n_genes, _MIN_SAMPLE_CELLS), np.zeros_like(design.is_used)
         is_sampled[np.random.default_rng(0).permutation(np.flatnonzero(design.is_used))[:n_sampled]] = True
-        return cls(design.summed.astype(bool), is_sampled)
+        return cls(design.summed.astype(bool), design.is_used, is_sampled)
 
     def __call__(self, rows: np.ndarray, values: Any, depth: np.ndarray) -> tuple[list[tuple[np.ndarray, Any]], Any]:
         """Rows to add to `Sums.totals`, each with its position there; and the sampled cells. No depth, no part."""
@@ -52,20 +53,22 @@ class Tally:
         positions, codes = np.unique(sums[~is_few], return_inverse=True)
         members = np.ones(len(codes), np.complex64), (codes.astype(np.int32), cells[~is_few])
         added = sparse.csr_array(members, (len(positions), len(rows))) @ both
-        return [(positions, added), (sums[is_few], both[cells[is_few]])], values[self.is_sampled[rows]]
+        by_depth = np.array([self.summed.shape[1]]), (depth * self.is_used[rows]).astype(np.complex64)[None] @ both
+        return [(positions, added), (sums[is_few], both[cells[is_few]]), by_depth], values[self.is_sampled[rows]]
 
 
 @dataclass(frozen=True)
 class Sums:
     tally: Tally
-    #: (sums, genes): of counts, and as the imaginary part of squared counts over depth. One addition serves both.
+    #: (sums + 1, genes): of counts, and as the imaginary part of squared counts over depth. One addition serves both.
+    #: The last row is of all cells, each times its depth.
     totals: np.ndarray
     #: The sampled cells' values, in blocks.
     sample: list[Any]
 
     @classmethod
     def empty(cls, tally: Tally, n_genes: int) -> "Sums":
-        return cls(tally, np.zeros((tally.summed.shape[1], n_genes), np.complex64), [])
+        return cls(tally, np.zeros((tally.summed.shape[1] + 1, n_genes), np.complex64), [])
 
     def add(self, parts: list[tuple[np.ndarray, Any]], sample: Any) -> None:
         self.sample.append(sample)
@@ -159,12 +162,18 @@ class _Comparison:
         They are its cells' scatter, what that should be, and its variance between replicates over that of a cell.
         """
         genes, n, design = slice(columns[0], columns[-1] + 1), len(self.total), self.design
-        counts, squares = self.totals[:, genes].real.copy(), self.totals[: n + 1, genes].imag.copy()
+        counts, squares = self.totals[:-1, genes].real.copy(), self.totals[: n + 1, genes].imag.copy()
         coef = design.solve(counts.astype(float))
         mean = np.where(counts[n] > 0, counts[n], 1) / self.all_total
         pooled = (squares[n] - np.einsum("ij,ij->j", coef, counts[: len(coef)])) / self.n_free
         pooled = np.where(counts[n] > 0, np.maximum(pooled, 1e-4 * mean**2 * self.all_mean), mean)  # never constant
         of_cell = _CellVariance.of(pooled, mean, self.all_mean, self.are_counts)
+        # That takes odd cells to be of any depth. Where they are the deep ones, a sum varies more.
+        by_depth, summed = self.totals[-1, genes], mean * self.all_total
+        actual = (by_depth.imag - mean * (2 * by_depth.real - summed * self.all_weighted)) / self.all_mean
+        assumed = (squares[n] - mean * summed) * of_cell(mean, self.all_weighted) / of_cell(mean, self.all_mean)
+        widening = np.maximum(actual / np.where(assumed > 1e-4 * squares[n], assumed, np.inf), 1)
+        of_cell = _CellVariance(of_cell.linear * widening, of_cell.quadratic * widening)
         between = np.float32(design.between_replicates(counts, coef, of_cell(mean, self.all_weighted)))
 
         # What the same cells would have without the perturbation, and the rate of both if it does nothing.
@@ -174,7 +183,7 @@ class _Comparison:
         common = np.maximum(expected + difference * (self.reference / (self.reference + 1 / self.total)), least)
 
         if_null, if_observed = of_cell(common, self.weighted), of_cell(own_rate, self.weighted)
-        scatter = (squares[:n] - counts[:n] * own_rate) / np.maximum(self.n_cells - 1, 1)
+        scatter = widening * (squares[:n] - counts[:n] * own_rate) / np.maximum(self.n_cells - 1, 1)
         scatter *= of_cell.per_count(own_rate, self.weighted) / of_cell.per_count(own_rate, self.total / self.n_cells)
         own = np.maximum(scatter, if_observed / 2)  # a few cells can be alike by chance
         of_reference = self.reference * of_cell(common, self.all_weighted)
