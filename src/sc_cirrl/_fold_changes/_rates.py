@@ -99,6 +99,8 @@ class Observed:
     #: (perturbations,): the typical `null_variance` over `spread` squared, and the part that is its reference's.
     noise: np.ndarray
     reference_noise: np.ndarray
+    #: The part that all of them share, as through the controls.
+    common_noise: float
     #: (genes, programs): each gene's correlation with each program among cells.
     programs: np.ndarray
 
@@ -155,6 +157,12 @@ class _Comparison:
         self.sample = np.vstack([block.toarray() if sparse.issparse(block) else block for block in sums.sample])
         self.change, self.null_variance, self.variance = (np.empty(shape, np.float32) for _ in range(3))
         self.rate, self.spread, self.half_count = np.empty((3, shape[1]), np.float32)
+
+    def common(self) -> float:
+        """The part of `reference` that is common: the mean covariance between two perturbations' coefficients."""
+        n, least = len(self.total), float(self.reference.min())
+        of_sum = self.design.solve(1.0 * (np.arange(self.design.terms.shape[1]) < n)[:, None])[:n].sum()
+        return float(np.clip((of_sum - self.design.noise.sum()) / (n * (n - 1)), 0, least)) if n > 1 else least
 
     def compare(self, columns: np.ndarray) -> np.ndarray:
         """Returns three sums over these genes for each perturbation.
@@ -233,5 +241,6 @@ def observe(design: Design, sums: Sums, depth: np.ndarray, latents: np.ndarray, 
         noise=((rates.weighted / rates.total)[:, 0] + of_reference + between).astype(np.float32),
         # Controls seldom have fewer replicates than every perturbation, so half of the least spread bounds theirs.
         reference_noise=(of_reference + between.min() / 2).astype(np.float32),
+        common_noise=rates.common() * rates.all_weighted + float(between.min()) / 2,
         programs=extend_programs(rates.sample, sampled - sampled.mean(axis=0)),
     )

@@ -111,7 +111,7 @@ def _by_row(parts: list[np.ndarray]) -> np.ndarray:
 def _correct_controls(blocks: list[_Block]) -> None:
     """Take what all perturbations have in common as the controls' sampling error, as far as that can explain it."""
     observed = blocks[0].observed
-    own_noise = np.maximum(observed.noise - observed.reference_noise, 1e-3 * observed.noise)[:, None]
+    own_noise = np.maximum(observed.noise - observed.common_noise, 1e-3 * observed.noise)[:, None]
 
     def sums(block: _Block) -> np.ndarray:
         change, is_evidence = block.change(), block.is_evidence()
@@ -122,7 +122,7 @@ def _correct_controls(blocks: list[_Block]) -> None:
         return np.stack([part.sum(axis=0) for part in parts])
 
     weight, total, *moments, least = np.sum(_each(sums, blocks), axis=0) + 1e-9
-    common, of_controls = total / weight, observed.reference_noise.min()
+    common, of_controls = total / weight, observed.common_noise
     scatter = moments[2] - 2 * common * moments[1] + common**2 * moments[0]
     variance = np.maximum(scatter, least) / weight**2 + of_controls
     # What they really have in common has a prior like that of direct changes, with one scale for all fold changes.
