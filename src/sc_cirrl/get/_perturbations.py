@@ -60,9 +60,8 @@ def _uncompared(result: Result, labels: Labels, escape: np.ndarray | None) -> An
     table = _described(result, members[:, kept], labels.names[kept], escape)
     table.obs["target"] = np.array([None, *_targets(result, labels, labels.carries[1:])])[kept]
     table.obs[["distance", "pvalue", "padj"]] = np.nan
-    shift = group_sums(result.latents[rows] - result.latents[rows].mean(axis=0), labels.codes[rows], len(labels.names))
     n_cells, spread = table.obs["n_cells"].to_numpy(), np.trace(table.obsm["covariance"], axis1=1, axis2=2)
-    table.obsm["shift"] = shift = shift[kept] / n_cells[:, None]
+    table.obsm["shift"] = shift = table.to_df().to_numpy() - result.latents[rows].mean(axis=0, dtype=float)
     table.obsm["direction"] = directions(shift, np.average(np.nan_to_num(spread), weights=n_cells) / n_cells)
     return table
 

@@ -36,7 +36,7 @@ def drawn_rows(table: AnnData, groups: Sequence[str] | None, limit: int) -> tupl
     is_control = table.obs["split"] == "control"
     if is_control.all():
         raise ValueError("These cells are all controls, so there are no perturbations to compare.")
-    rows = table.obs_names.get_indexer(named_groups(table, groups)) if groups is not None else np.array([], int)
+    rows = table.obs_names.get_indexer(named_groups(table, groups))
     if len(rows) > MAX_MAPPED:
         raise ValueError(f"`groups` names {len(rows):,} perturbations, and at most {MAX_MAPPED} can be drawn.")
     if len(rows):
