@@ -105,6 +105,7 @@ def test_effects_are_given_in_each_context(screen, tmp_path):
     assert run("fit", screen, *FIT, "--groupby", "batch", "--n-folds", 0, "--out", tmp_path) == 0
     assert pd.read_csv(tmp_path / "effects.csv").groupby("group").size().tolist() == [12, 12]
     assert "could not" not in report(tmp_path)
+    assert "group" in pd.read_csv(tmp_path / "ranking.csv")
 
 
 @pytest.mark.parametrize(("module", "name"), [(pl, "perturbations"), (_report, "_parts_of"), (get, "gene_effects")])
@@ -174,7 +175,7 @@ def test_cross_validate_from_guide_calls_and_a_layer_of_an_h5mu_file(counts, mud
 
 
 @needs_shared
-def test_igvfs_file_goes_to_effects_in_one_command(tmp_path):
+def test_igvfs_file_goes_to_effects_in_one_command(mudata, tmp_path):
     calls = ["--guides", "guide", "--guide-layer", "guide_assignment", "--guide-targets", "intended_target_name"]
     path = SHARED / "originals" / "igvf_papalexi.h5mu"
     assert run("fit", path, *calls, "--response", "UBE2L6", "--n-folds", 0, "--out", tmp_path) == 0
