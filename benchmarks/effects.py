@@ -131,9 +131,10 @@ def scored(case: Case) -> pd.DataFrame:
     tl.fit(case.train, env_key="env", response=case.responses, control="control", sep="+", batch_key=batch_key)
     env, blind = case.new.obs["env"], predicted(case, 0)
     table = pd.concat({response: peers(case, response) for response in case.responses})
+    table.index.names = ["response", "perturbation"]
     variance = case.new.obs.groupby("env")[case.responses].sem() ** 2
-    table["measured"] = shifts(case.new.obs[case.responses], env).unstack()
-    table["noise"] = np.sqrt(variance + variance.loc["control"]).unstack()
+    table["measured"] = shifts(case.new.obs[case.responses], env).unstack().rename_axis(table.index.names)
+    table["noise"] = np.sqrt(variance + variance.loc["control"]).unstack().rename_axis(table.index.names)
     for n, found in [(0, ours(blind)), *((n, ours(predicted(case, n))) for n in N_MEASURED)]:
         slack = Z90**2 * table["noise"] ** 2
         low, high = (

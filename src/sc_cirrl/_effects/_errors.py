@@ -67,19 +67,25 @@ class Errors:
 
 
 def fitted_scale(
-    errors: np.ndarray, expected: np.ndarray, noise: np.ndarray, fixed: np.ndarray | float = 0.0
+    errors: np.ndarray,
+    expected: np.ndarray,
+    noise: np.ndarray,
+    fixed: np.ndarray | float = 0.0,
+    direct_odds: float = 1.0,
 ) -> np.ndarray:
     """For each response, the factor by which (perturbations, responses) expected variances are too small.
 
     The errors are in standard deviations of a cell, and seen through `noise`. A `fixed` variance is expected too,
     and is not scaled. The responses' factors are log-normal about a common one, so that each learns from the others.
+    Direct effects count as `direct_odds` times as common as usual.
     """
     some = np.flatnonzero((noise < UNKNOWN).any(axis=1))
     some = some[:: 1 + len(some) // _ENOUGH_PERTURBATIONS]
     errors, expected, noise, fixed = (
         part[some] for part in np.broadcast_arrays(errors, expected, np.minimum(noise, UNKNOWN), fixed)
     )
-    candidates = (Errors.of(scale * expected + fixed).plus(noise) for scale in np.exp(_LOG_SCALES))
+    odds = np.where(IS_ORDINARY, 1, direct_odds)
+    candidates = (Errors.of(scale * expected + fixed).weighted(odds).plus(noise) for scale in np.exp(_LOG_SCALES))
     likelihood = softmax([np.log(each.mean(each.densities(errors))).sum(axis=0) for each in candidates], axis=0)
     prior = softmax(-((np.subtract.outer(_LOG_SCALES, _LOG_SCALES) / _AMONG_RESPONSES) ** 2) / 2, axis=1)
     common = softmax(np.log(prior @ likelihood).sum(axis=1) - (_LOG_SCALES / _AMONG_SCREENS) ** 2 / 2)

@@ -13,6 +13,8 @@ from sc_cirrl._effects._errors import IS_ORDINARY, UNKNOWN, Errors, Estimate, Fo
 from sc_cirrl._effects._process import SLOPE_SD
 
 _N_ROUNDS = 3
+#: A search for direct effects allows for this many times as many, or they would pass for large ordinary errors.
+_DIRECT_ODDS = 4
 
 
 @dataclass(frozen=True)
@@ -54,9 +56,7 @@ def _shared(misses: Misses, forecast: np.ndarray, errors: Errors) -> tuple[np.nd
 class Posterior:
     """What the measured cells say of a forecast's errors."""
 
-    #: The forecast, with its expected errors raised to those that the measured perturbations show.
-    forecast: Forecast
-    #: What to add to it, and the distribution of the error that is left.
+    #: What to add to the forecast, and the distribution of the error that is left.
     correction: np.ndarray
     errors: Errors
     #: The share of each miss that is believed, beyond the level that all share.
@@ -73,7 +73,7 @@ class Posterior:
         left = np.where(is_measured, misses.value - level - stretch, 0)
         noise = np.where(is_measured, misses.noise + shared_variance, np.inf)
         apart = (noise + forecast.knockdown_variance + forecast.far_variance) / unit
-        # Never narrower, as the level may have taken up an error that all the forecasts share.
+        # The expected errors rise to those measured. They never fall, as the level may hold an error that all share.
         scale = fitted_scale(left / np.sqrt(unit), forecast.expected / unit, apart)
         forecast = replace(forecast, expected=forecast.expected * np.maximum(is_measured * scale, 1))
 
@@ -84,7 +84,7 @@ class Posterior:
         mean_trust = noisy.mean(trust)
         variances = trust**2 * noise + (1 - trust) ** 2 * prior.variances + ((trust - mean_trust) * left) ** 2
         correction = is_measured * stretch + mean_trust * left
-        return cls(forecast, correction, replace(noisy, variances=variances), mean_trust, level, noise)
+        return cls(correction, replace(noisy, variances=variances), mean_trust, level, noise)
 
 
 def best_estimate(forecast: Forecast, blind: Contrast, observed: Contrast, residual: Contrast) -> Estimate:
@@ -111,8 +111,9 @@ def best_estimate(forecast: Forecast, blind: Contrast, observed: Contrast, resid
 
 def unexplained(forecast: Forecast, blind: Contrast, residual: Contrast) -> Estimate:
     """Each measured miss, with the error that it would have if the cells' state explained everything."""
-    misses = Misses.of(forecast, blind, residual)
-    forecast = replace(Posterior.of(forecast, misses).forecast, knockdown_variance=np.zeros(1))
-    sampling = np.where(residual.n_cells > 0, residual.variance, 1)
-    errors = forecast.errors(is_far=True).weighted(IS_ORDINARY).plus(sampling)
-    return Estimate(misses.value, errors, sampling, np.zeros(1))
+    value, unit = blind.shift + residual.shift - forecast.value, forecast.cell_variance
+    apart = (residual.variance + forecast.knockdown_variance + forecast.far_variance) / unit
+    scale = fitted_scale(value / np.sqrt(unit), forecast.expected / unit, apart, direct_odds=_DIRECT_ODDS)
+    forecast = replace(forecast, expected=forecast.expected * scale, knockdown_variance=np.zeros(1))
+    sampling = np.where(residual.n_cells > 0, residual.variance, 1) + unit / UNKNOWN
+    return Estimate(value, forecast.errors(is_far=True).weighted(IS_ORDINARY).plus(sampling), sampling, np.zeros(1))
