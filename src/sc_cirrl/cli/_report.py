@@ -128,7 +128,8 @@ def _accuracy(_: Findings, responses: pd.DataFrame) -> Part:
 
 
 def _one_response(found: Findings, response: str) -> Part:
-    part, functions = Part(f"{response}: the genes that predict it", is_detail=True), [pl.gene_effects]
+    part = Part(f"{response}: the genes that predict it", is_detail=True)
+    functions: list[Callable] = [pl.gene_effects]
     if (errors := found.tables.get("errors")) is not None and len(errors := errors[errors["response"] == response]):
         part.title += ", and the error in each perturbation"
         part.table = errors.sort_values("mse", ascending=False).drop(columns="response")

@@ -59,7 +59,7 @@ def short_labels(labels: Iterable[object]) -> list[str]:
     alike = defaultdict(set)
     for text in texts:
         alike[short(text)].add(text)
-    shown = {}
+    shown: dict[str, str] = {}
     for cut, group in alike.items():
         start = len(commonprefix(list(group))) - _MAX_LABEL // 4  # noqa: RUF071 - these are no paths
         shown |= {text: cut if len(group) == 1 else _cut(text, start) for text in group}
