@@ -37,7 +37,7 @@ TRANSFERS = {
     "Frangieh": {"with interferon": "culture == 'ifn'", "without it": "culture == 'untreated'"},
 }
 #: Each prior of the process is also tried at a third and at three times its value.
-PRIORS = list(product(["_SHARPNESS", "_OWN_MISS", "_OWN_MISS_BY_SHIFT", "SLOPE_SD"], [1 / 3, 3]))
+PRIORS = list(product(["_SHARPNESS", "_OWN_MISS", "_OWN_MISS_BY_SHIFT", "_SLOPE", "_SLOPE_SD"], [1 / 3, 3]))
 
 
 @dataclass(frozen=True)

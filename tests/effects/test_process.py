@@ -48,9 +48,10 @@ def test_the_features_give_the_dense_gaussian_process_and_its_leave_one_out_erro
     patterns = model.readouts.as_patterns(trained.readouts) / process._basis[0]
     left, variance = process._left_out(process._weights)
     for r in range(2):
-        slope = _process.SLOPE_SD * trained.score[:, r]
+        predicted = (1 + _process._SLOPE) * trained.score[:, r]
+        slope = _process._SLOPE_SD * predicted
         shared = process._amplitude[r] * _process._kernel(patterns, patterns) + np.outer(slope, slope)
-        misses, covariance = trained.effect[:, r] - trained.score[:, r], shared + 1 / N_CONTROLS
+        misses, covariance = trained.effect[:, r] - predicted, shared + 1 / N_CONTROLS
         for row in range(N_TRAINED):
             others = np.arange(N_TRAINED) != row
             noisy = covariance[np.ix_(others, others)] + np.diag(1 / process._weights[others, r])

@@ -10,7 +10,7 @@ import numpy as np
 
 from sc_cirrl._comparison import Contrast
 from sc_cirrl._effects._errors import IS_ORDINARY, UNKNOWN, Errors, Estimate, Forecast, fitted_scale
-from sc_cirrl._effects._process import SLOPE_SD
+from sc_cirrl._effects._process import STRETCH_SD
 
 _N_ROUNDS = 3
 #: A search for direct effects allows for this many times as many, or they would pass for large ordinary errors.
@@ -39,7 +39,7 @@ def _shared(misses: Misses, forecast: np.ndarray, errors: Errors) -> tuple[np.nd
     """The level, the slope's part of each miss, and the variance of their sum, by a robust regression."""
     is_measured = np.isfinite(misses.noise)
     noisy = errors.plus(np.where(is_measured, misses.noise, 1))
-    terms = np.stack([np.broadcast_to(np.sqrt(misses.level_variance), forecast.shape), SLOPE_SD * forecast], axis=2)
+    terms = np.stack([np.broadcast_to(np.sqrt(misses.level_variance), forecast.shape), STRETCH_SD * forecast], axis=2)
     terms = terms.swapaxes(0, 1)
     weights = is_measured / noisy.mean(noisy.variances)
     for _ in range(_N_ROUNDS):

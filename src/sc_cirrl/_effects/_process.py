@@ -19,11 +19,13 @@ from sc_cirrl._utils._linear import principal_axes
 _SHARPNESS = 4
 #: The variance of a perturbation's own miss, beside 1 for what a typical shift shares with those like it: in any
 #: perturbation, and in proportion to its shift's length.
-_OWN_MISS, _OWN_MISS_BY_SHIFT = 0.5, 0.1
-#: A miss of a tenth of a cell's standard deviation is always expected, and is the first guess of the others' unit.
-_USUAL_MISS = 0.1**2
-#: The prior standard deviation of the share by which a response's predicted effects are all too small.
-SLOPE_SD = 0.25
+_OWN_MISS, _OWN_MISS_BY_SHIFT = 0.25, 0.1
+#: A miss of an eighth of a cell's standard deviation is always expected, and is the first guess of the others' unit.
+_USUAL_MISS = (1 / 8) ** 2
+#: The share by which a regularised predictor makes all of a response's effects too small: its prior mean and spread.
+_SLOPE, _SLOPE_SD = 0.2, 0.1
+#: The standard deviation of the share by which another screen stretches all effects.
+STRETCH_SD = 0.25
 #: These bound the work and the memory.
 _MAX_LANDMARKS, _MAX_FEATURES, _VALUES_AT_ONCE = 256, 64, 2**22
 
@@ -54,7 +56,7 @@ class _Rows:
 
     #: (perturbations, features), whose products approximate the kernel.
     features: np.ndarray
-    #: The mean prediction, and what counting noise made it miss. That is as uncertain as it is large.
+    #: The mean prediction with the slope's prior mean; and what counting noise hid, as uncertain as it is large.
     predicted: np.ndarray
     understated: np.ndarray
     #: (perturbations, 1): the prior variance of the miss, over the amplitude: in all, and the part no feature carries.
@@ -93,6 +95,7 @@ class Process:
         features = _kernel(patterns, landmarks) @ to_features
         total = _OWN_MISS + (1 + _OWN_MISS_BY_SHIFT) * np.linalg.norm(patterns, axis=1, keepdims=True)
         understated = self.model.readouts.understated(readouts, self.model.slopes)
+        predicted = (1 + _SLOPE) * predicted
         alone = total - (features**2).sum(axis=1, keepdims=True)
         return _Rows(features, predicted / self._unit, understated / self._unit, total, alone)
 
@@ -120,7 +123,7 @@ class Process:
 
         The last term is the training controls' sampling error, which is in every training miss and in no new one.
         """
-        slope = SLOPE_SD * rows.predicted.T[some, :, None]
+        slope = _SLOPE_SD * rows.predicted.T[some, :, None]
         shared = np.sqrt(self._amplitude[some, None, None]) * rows.features
         return np.concatenate([shared, slope, np.full(slope.shape, of_controls)], axis=2)
 
@@ -175,7 +178,7 @@ class Process:
         model, unit, value = self.model, self.model.cell_variance, rows.predicted + rows.understated + found[0]
         own = model.calibration * self._amplitude * rows.alone + rows.understated**2
         # Another batch, depth or cell line may stretch the effects, which no left-out error shows.
-        stretch = np.minimum(shifts.added_variance / unit, 1) * (2 * SLOPE_SD * value) ** 2
+        stretch = np.minimum(shifts.added_variance / unit, 1) * (2 * STRETCH_SD * value) ** 2
         return Forecast(
             value=value * self._unit,
             expected=(unknown * own + model.calibration * found[1] + _USUAL_MISS) * unit,
@@ -217,7 +220,7 @@ class Process:
             self._regress(weights, part, np.full(len(part.total), -1)) for part in (rows, self._trained)
         )
         # The models that saw a perturbation already predict a part of its miss.
-        absorbed = trained.predicted(self.coef)[1] / self._unit - self._trained.predicted
+        absorbed = trained.predicted(self.coef)[1] * (1 + _SLOPE) / self._unit - self._trained.predicted
         noise = 1 / np.maximum(trained.n_measured, 1)
         trust = (trained.n_measured > 0) * (1 - noise * weights)
         link = sparse.diags_array(1 / np.maximum(shifts.overlap.sum(axis=1), 1)) @ shifts.overlap

@@ -102,9 +102,10 @@ class Readouts:
         """(perturbations, responses): what a regression on single cells, with these slopes, misses of the effects.
 
         Counting noise shrinks each slope to the real share of its read-out's variance. A true shift has no such noise.
-        Only the program's part of that real variance counts, as the rest belongs to single genes.
+        A program much weaker than its genes' own real variance is hardly one, and its shrinkage stays.
         """
-        return (shifts * (1 - self._own_share) * self.signal / (self.signal + self._own_share) ** 2) @ slopes
+        is_program = self.signal / (self.signal + self._own_share / 2)
+        return (shifts * is_program * (1 - self._own_share) / (self.signal + self._own_share)) @ slopes
 
     def as_distances(self, shifts: np.ndarray) -> np.ndarray:
         """In standard deviations of a cell."""
