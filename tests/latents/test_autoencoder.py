@@ -160,6 +160,13 @@ def test_chance_shifts_are_rarely_evident_even_in_sparse_genes():
     assert is_evident[:1001].sum() < 6
 
 
+def test_none_of_thousands_of_idle_perturbations_is_evident():
+    rng, env = np.random.default_rng(0), np.maximum(np.arange(60_000) % 6000 - 999, 0)
+    x = rng.standard_normal((len(env), 20), np.float32)
+    cells = cells_of(x, x[:, :0], env)
+    assert not Evidence.of(x, cells, np.zeros((5001, 20), bool), Axes.of(x, rng), None).is_evident.any()
+
+
 def test_more_latents_than_directions_are_refused():
     x = np.column_stack([screen(0)[:, :3], np.ones((N_CELLS, 5))])
     assert np.isfinite(learn(x, 3)[1]).all()

@@ -7,8 +7,9 @@ import pandas as pd
 from scipy import sparse
 from scipy.special import chdtrc, ndtri
 
-from sc_cirrl._comparison import Design, compare
+from sc_cirrl._comparison import Design, adjusted, compare
 from sc_cirrl._latents._decoder import N_SPARE, Decoder, some_cells
+from sc_cirrl._latents._map import HIT
 from sc_cirrl._latents._representation import MAX_LATENTS, Gaussians, LinearEncoder, Representation
 from sc_cirrl._latents._training import Objective, train
 from sc_cirrl._utils._cells import Cells
@@ -101,7 +102,9 @@ class Axes:
         # Without a true shift, the squared length is nearly a χ² with the same first three moments.
         first, second, third = ((self.variance**power).sum() for power in (1, 2, 3))
         dof, lengths = second**3 / third**2, (shifts**2).sum(1) / noise
-        return chdtrc(dof, np.maximum(dof + (lengths - first) * second / third, 0)) < _EVIDENCE_LEVEL
+        pvalues = chdtrc(dof, np.maximum(dof + (lengths - first) * second / third, 0))
+        # Among thousands of idle perturbations a few pass any fixed level, and the latents would make hits of them.
+        return (pvalues < _EVIDENCE_LEVEL) & (adjusted(pvalues) < HIT)
 
 
 def _moved_by_depth(trend: _DepthTrend, genes: np.ndarray, axes: Axes) -> np.ndarray:
