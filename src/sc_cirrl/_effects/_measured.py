@@ -14,7 +14,7 @@ from sc_cirrl._effects._process import STRETCH_SD
 
 _N_ROUNDS = 3
 #: A search for direct effects allows for this many times as many, or they would pass for large ordinary errors.
-_DIRECT_ODDS = 4
+_DIRECT_ODDS = 3
 
 
 @dataclass(frozen=True)
@@ -113,7 +113,8 @@ def unexplained(forecast: Forecast, blind: Contrast, residual: Contrast) -> Esti
     """Each measured miss, with the error that it would have if the cells' state explained everything."""
     value, unit = blind.shift + residual.shift - forecast.value, forecast.cell_variance
     apart = (residual.variance + forecast.knockdown_variance + forecast.far_variance) / unit
-    scale = fitted_scale(value / np.sqrt(unit), forecast.expected / unit, apart, direct_odds=_DIRECT_ODDS)
-    forecast = replace(forecast, expected=forecast.expected * scale, knockdown_variance=np.zeros(1))
+    stretch = (STRETCH_SD * forecast.value) ** 2
+    scale = fitted_scale(value / np.sqrt(unit), forecast.expected / unit, apart, stretch / unit, _DIRECT_ODDS)
+    forecast = replace(forecast, expected=forecast.expected * scale + stretch, knockdown_variance=np.zeros(1))
     sampling = np.where(residual.n_cells > 0, residual.variance, 1) + unit / UNKNOWN
     return Estimate(value, forecast.errors(is_far=True).weighted(IS_ORDINARY).plus(sampling), sampling, np.zeros(1))
