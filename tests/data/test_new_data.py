@@ -55,7 +55,8 @@ def test_files_scaled_apart_are_put_on_one_scale(halves):
     data = prepared(processed(halves[0], "1e4 log scale"))
     some = halves[1][halves[1].obs["target"].isin(["gene1", "gene2", "gene3"])]
     x = read(opened(processed(some, "1e4 log scale"), data), "x")
-    assert np.median(np.abs(x - processed(some, "1e4 log").X).mean(axis=0)) < 0.01
+    unscaled = read(opened(processed(some, "1e4 log"), prepared(processed(halves[0], "1e4 log"))), "x")
+    assert np.median(np.abs(x - unscaled).mean(axis=0)) < 0.01
 
 
 @pytest.mark.parametrize(

@@ -123,3 +123,15 @@ def test_a_targets_own_transcript_moves_nothing_that_is_compared():
         stored, compared = (np.mean(z**2) for z in null_z(adata, values))
         assert stored > 10 * compared
         assert compared < 6
+
+
+@pytest.mark.parametrize("is_new", [False, True])
+def test_the_fall_of_an_abundant_gene_raises_no_other_in_values_that_came_normalised(is_new):
+    adata = sim.screen(n_cells=6000, n_genes=60, n_perturbations=4, n_null=1, density=0.6)
+    x, is_null = adata.X.toarray(), (adata.obs["target"] == "null0").to_numpy()
+    x[:, 59] = np.random.default_rng(0).poisson(np.where(is_null, 0.16, 0.8) * x.sum(axis=1))
+    adata.X = np.log1p(200 * x / x.sum(axis=1, keepdims=True))
+    fit(adata, response=[f"gene{i}" for i in range(20, 30)])
+    stored, compared = null_z(tl.predict(adata, adata, copy=True) if is_new else adata, "observed")
+    assert stored.min() > 3
+    assert np.mean(compared**2) < 2.2

@@ -19,7 +19,7 @@ from sc_cirrl._data._scales import LOG, UNKNOWN, Scale, are_counts
 from sc_cirrl._data._screen import as_list
 from sc_cirrl._data._screening import SMALL_PANEL, screen_genes
 from sc_cirrl._data._split import Split
-from sc_cirrl._data._stream import Chunker, Stream, Thinning, read_ahead
+from sc_cirrl._data._stream import Chunker, Crowding, Stream, Thinning, read_ahead
 from sc_cirrl._utils._cells import Cells
 from sc_cirrl._utils._cluster import one_blas_thread
 from sc_cirrl._utils._linear import column_scale, leading_axes
@@ -88,10 +88,11 @@ def _predictor_normaliser(problem: Problem, survey: Survey) -> Normaliser:
         return _as_asked(survey, selection, genes, None if by_key else genes)
     output = LOG if selection.transform == "log1p" else Scale(scale.curve, scale.slope)
     unscaled = Normaliser.of(survey, genes, scale, output)
-    if not _leaks.total_leaks(survey, genes, own):
+    if _leaks.total_leaks(survey, genes, own):
+        logger.info("Cells were normalised with the response in their total. Renormalising the predictors without it.")
+    elif Crowding.of(survey) is None:
         return unscaled
-    logger.info("Cells were normalised with the response in their total. Renormalising the predictors without it.")
-    return unscaled.dividing(survey, genes)
+    return unscaled.dividing(survey, survey.without_abundant(genes))
 
 
 def _kinds(problem: Problem, rows: np.ndarray) -> np.ndarray:
@@ -271,5 +272,6 @@ def prepare(problem: Problem, is_held: np.ndarray, supervised: bool, rng: int) -
     )
     logger.info(preprocessor.describe())
     is_own = (split.carries @ targeting(problem.labels.target_names, problem.response_aliases)).toarray()
+    chunker = replace(chunker, crowding=Crowding.of(survey) if preprocessor.may_thin else None)
     stream = Stream(sample.whole_matrix, every_cell, chunker, Thinning.of(survey) if preprocessor.may_thin else None)
     return Prepared(cells, split, preprocessor, choice.is_allowed, is_own, stream)

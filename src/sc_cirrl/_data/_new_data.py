@@ -17,7 +17,7 @@ from sc_cirrl._data._preprocessor import Locations, Preprocessor
 from sc_cirrl._data._responses import Response, find_response, places, refuse_codes, with_logs, with_values
 from sc_cirrl._data._scales import near_whole
 from sc_cirrl._data._screen import Screen
-from sc_cirrl._data._stream import Chunk, Chunker, Stream, Thinning, annotate, read_ahead
+from sc_cirrl._data._stream import Chunk, Chunker, Crowding, Stream, Thinning, annotate, read_ahead
 from sc_cirrl._utils._cluster import one_blas_thread
 from sc_cirrl._utils._messages import listing, logger, suggestion
 
@@ -253,6 +253,7 @@ def open_screen(screen: Screen, model: Preprocessor, locations: dict[str, Any], 
     summary = model.depth_summary and model.depth_summary.among(is_present)
     genes = source.genes_but(found[:0]) if model.drops_empty_cells else found[:0]
     chunker = Chunker(predictors, np.zeros(len(model.responses), bool), None, genes, summary)
+    chunker = replace(chunker, crowding=Crowding.of(survey) if model.may_thin else None)
     stream = Stream(source.matrix.on(client), cells, chunker, Thinning.of(survey) if model.may_thin else None)
     stream = _with_responses(screen, model, where, source, survey, stream)
     new = NewData(stream, labelling or model.labelling, labels, asdict(where), batch, is_present)

@@ -41,7 +41,8 @@ class Chunk:
     is_usable: np.ndarray
     #: The variance of `y_offset`, if some batch's level is not known well.
     added_variance: np.ndarray | None = None
-    #: (cells, responses): for an antibody, the median log count of its panel's others; 0 for any other response.
+    #: (cells, responses): what is no change of the response. For an antibody, the median log count of its panel's
+    #: others; for a gene, see `Crowding`.
     background: np.ndarray | None = None
 
 
@@ -95,6 +96,30 @@ def has_counts(genes: np.ndarray, cells: Annotations, block: Block) -> np.ndarra
 
 
 @dataclass(frozen=True)
+class Crowding:
+    """In cells that came normalised to one total, a fall of an abundant gene raises every other gene's value."""
+
+    abundant: np.ndarray
+    scale: Scale
+    total: float
+    #: The sum of the other genes in a typical cell.
+    usual_rest: float
+
+    @classmethod
+    def of(cls, survey: Survey) -> "Crowding | None":
+        genes = np.flatnonzero(survey.columns.is_gene)
+        if survey.total is None or not len(abundant := np.setdiff1d(genes, survey.without_abundant(genes))):
+            return None
+        return cls(abundant, survey.scale[abundant], survey.total, survey.total - survey.mean[abundant].sum())
+
+    def __call__(self, block: Block, y: np.ndarray, genes: Normaliser) -> np.ndarray:
+        """How far these gene responses lie above what they would be if the abundant genes were as usual."""
+        rest = self.total - self.scale.linear(dense(take_columns(block, self.abundant))).sum(axis=1, keepdims=True)
+        factor = np.where(rest > 1e-3 * self.total, self.usual_rest / np.maximum(rest, 1e-30), 1).astype(np.float32)
+        return np.nan_to_num(y - genes.output[: genes.n_read].apply(genes.linear(y) * factor))
+
+
+@dataclass(frozen=True)
 class Chunker:
     """Turns a stored block into a `Chunk`."""
 
@@ -110,6 +135,7 @@ class Chunker:
     levels: Levels | None = None
     #: Marks the model's genes that `predictors` reads, if it lacks some.
     is_present: np.ndarray | None = None
+    crowding: Crowding | None = None
 
     def responses(self, cells: Annotations, block: Block) -> np.ndarray:
         y = np.empty((len(cells), len(self.is_in_block)))
@@ -133,7 +159,11 @@ class Chunker:
         if self.is_present is not None:
             present, x = x, np.zeros((len(x), len(self.is_present)), np.float32)
             x[:, self.is_present] = present
-        return Chunk(cells.rows, x, depth, y, offset, is_counted & cells.is_selected, error, cells.background)
+        background, genes = cells.background, self.response_genes
+        if self.crowding is not None and genes is not None and genes.keeps_given_total:
+            background = np.zeros(y.shape, np.float32) + (0 if background is None else background)
+            background[:, self.is_in_block] = self.crowding(block, y[:, self.is_in_block], genes)
+        return Chunk(cells.rows, x, depth, y, offset, is_counted & cells.is_selected, error, background)
 
 
 def read_ahead(genes: Normaliser, matrix: Matrix, cells: Annotations, is_gene: np.ndarray) -> Annotations:

@@ -141,7 +141,7 @@ class Encoded:
     offset: np.ndarray
     #: What the cell adds to the squared error by being unlike the training screen.
     added_variance: np.ndarray
-    #: What the target's own transcript, depth and antibody background add to (latents, left_out_score, observed).
+    #: What the target's own transcript, depth and any background add to (latents, left_out_score, observed).
     artefacts: np.ndarray
 
     @property

@@ -139,7 +139,7 @@ def fit(
     rng
         The seed. Global random state is neither used nor changed.
     device
-        The torch device for the autoencoder. `"auto"` takes CUDA for large networks, if it is there.
+        The torch device for `objective="paper"`; the default runs in numpy. `"auto"` takes CUDA for large networks.
     client
         A `dask.distributed.Client`, whose workers then read the blocks.
     copy
