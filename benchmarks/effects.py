@@ -174,7 +174,7 @@ def report(kind: str, rows: pd.DataFrame, logs: pd.DataFrame) -> dict[str, bool]
     errors = by_task(logs[[OURS, CROSSED, *PEERS]])
     show(f"Squared error over that of LightGBM's averaged predictions: {kind}", errors, 2)
     measured = by_task(logs[[f"effect {n}" for n in N_MEASURED]].sub(logs[OURS], axis=0))
-    draws = rows.groupby(["task", "draw"], sort=False).apply(hits)
+    draws = rows.groupby(["task", "draw"], sort=False).apply(hits, include_groups=False)
     counts = draws.groupby("task", sort=False).sum()
     counts.loc["All"] = counts.sum()
     shares = {
