@@ -51,7 +51,7 @@ def imported_by(place):
 
 def test_imports_run_down_the_layers():
     places = [place for layer in LAYERS for place in layer]
-    assert {path.stem for path in ROOT.iterdir() if not path.name.startswith(("__", "py."))} <= set(places)
+    assert {path.stem for path in ROOT.iterdir() if not path.name.startswith(("__", "py."))} == set(places)
     for depth, layer in enumerate(LAYERS):
         above = {place for earlier in LAYERS[:depth] for place in earlier}
         assert {(place, name) for place in layer for name in imported_by(place) if name in above} == set()

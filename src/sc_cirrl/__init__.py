@@ -1,4 +1,4 @@
-"""Map a perturbation screen, and predict responses and effects under perturbations never seen."""
+"""Hits, programs and escaped cells of a perturbation screen, and predictions under unseen perturbations."""
 
 from importlib import import_module
 from importlib.metadata import version
