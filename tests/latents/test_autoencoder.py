@@ -13,7 +13,7 @@ from sc_cirrl import sim, tl
 from sc_cirrl._latents import learn_representation
 from sc_cirrl._latents._autoencoder import Axes, Evidence
 from sc_cirrl._latents._training import LATENT_SCALE
-from sc_cirrl._utils._settings import Training
+from sc_cirrl._utils._networks import Training
 
 N_CELLS, N_GENES, N_ENVS = 4000, 80, 10
 ENV = np.arange(N_CELLS) % N_ENVS

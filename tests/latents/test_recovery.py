@@ -7,7 +7,7 @@ from sc_cirrl import sim
 from sc_cirrl._latents import learn_representation
 from sc_cirrl._latents._charts import Surface, lbfgs
 from sc_cirrl._latents._recovery import Gaussianity
-from sc_cirrl._utils._settings import Training
+from sc_cirrl._utils._networks import Training
 
 
 def recovered(responses=lambda y: y, **setting):

@@ -13,9 +13,7 @@ from sc_cirrl import get, sim, tl
 from sc_cirrl._predictor import Novelty, Standardiser
 from sc_cirrl._predictor._networks import Examples, backpropagate
 from sc_cirrl._predictor._ridge import RidgeSolver, conjugate_gradients, fit_ridges
-from sc_cirrl._utils._descent import adamw
-from sc_cirrl._utils._network import forward, new_layers
-from sc_cirrl._utils._settings import Training
+from sc_cirrl._utils._networks import Training, adamw, forward, new_layers
 
 AS_IS = Standardiser(np.float32(0), np.float32(1))
 

@@ -17,7 +17,7 @@ import sc_cirrl
 from sc_cirrl import get, pl, tl
 from sc_cirrl._data import Selection, _screening
 from sc_cirrl._pipeline._options import Options
-from sc_cirrl._utils._settings import Training
+from sc_cirrl._utils._networks import Training
 
 
 def test_the_slots_agree(fitted):

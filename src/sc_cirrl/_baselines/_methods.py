@@ -8,11 +8,10 @@ from typing import Any
 import numpy as np
 
 from sc_cirrl._head import GAMMAS, Drig
+from sc_cirrl._utils._arrays import group_means, weighted_gram
 from sc_cirrl._utils._cells import Cells
-from sc_cirrl._utils._groups import group_means
-from sc_cirrl._utils._linear import weighted_gram
 from sc_cirrl._utils._messages import suggestion
-from sc_cirrl._utils._settings import Training
+from sc_cirrl._utils._networks import Training
 
 #: From the genes of some cells to their predictions.
 Predict = Callable[[np.ndarray], np.ndarray]

@@ -4,11 +4,9 @@ import numpy as np
 import torch
 
 from sc_cirrl._baselines._methods import Fitted, Task, left_out_mse
+from sc_cirrl._utils._arrays import column_scale
 from sc_cirrl._utils._cells import Cells
-from sc_cirrl._utils._descent import default_steps
-from sc_cirrl._utils._linear import column_scale
-from sc_cirrl._utils._network import forward, new_layers, select
-from sc_cirrl._utils._settings import Training
+from sc_cirrl._utils._networks import Training, default_steps, forward, new_layers, select
 from sc_cirrl._utils._training import Losses, Weights, choose_device, descend, tensor, torch_defaults
 
 #: The (weight decay, invariance penalty) settings to choose among.

@@ -17,7 +17,7 @@ _VALUES_AT_ONCE = 2**23
 
 @dataclass(frozen=True)
 class Contrast:
-    """Perturbations against their reference. Arrays are (perturbations, columns), or from `level` on (columns,)."""
+    """Perturbations against their reference. Arrays are (perturbations, columns), the last three (columns,)."""
 
     #: The cells with a value. Without any, `shift` is 0 and the variances are infinite.
     n_cells: np.ndarray
@@ -28,8 +28,7 @@ class Contrast:
     own_variance: np.ndarray
     #: Of `shift`, if the perturbation does nothing.
     skewness: np.ndarray
-    #: The mean and the variance of an unperturbed cell.
-    level: np.ndarray
+    #: That of an unperturbed cell.
     cell_variance: np.ndarray
     n_controls: np.ndarray
     #: The degrees of freedom of `variance`.
@@ -82,7 +81,6 @@ def _contrast(design: Design, values: np.ndarray) -> Contrast:
         variance=np.where(has_cells, variance, np.inf),
         own_variance=np.where(has_cells, own * own_noise, np.inf),
         skewness=cell_skewness * (own_noise**2 - np.minimum(reference_noise, 1) ** 2) / noise**1.5,
-        level=design.unperturbed(coef),
         cell_variance=cell_variance,
         n_controls=np.full(len(pooled), n_controls),
         dof=1 / ((1 - share) ** 2 / cell_dof + share**2 / max(design.replicate_dof, 1)),

@@ -183,11 +183,6 @@ class Design:
         """(terms, columns): the coefficients. A perturbation without cells gets 0."""
         return self._solver.solve(sums[: self.terms.shape[1]])
 
-    def unperturbed(self, coef: np.ndarray) -> np.ndarray:
-        """(columns,): what the average cell would have if it carried nothing."""
-        shares = self._weights @ self.terms / max(self._weights.sum(), 1e-300)
-        return shares[self.n_perturbations :] @ coef[self.n_perturbations :]
-
     @cached_property
     def noise(self) -> np.ndarray:
         """The variance of each perturbation's coefficient, if a cell's is 1 (or its weight); inf without cells."""

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from sc_cirrl._data._blocks import evenly_spaced
-from sc_cirrl._utils._groups import group_sums
+from sc_cirrl._utils._arrays import group_sums
 from sc_cirrl._utils._messages import listing, logger
 
 #: Zeros alone mean that something was not measured, if this many cells should have had more.

@@ -20,9 +20,9 @@ from sc_cirrl._data._screen import as_list
 from sc_cirrl._data._screening import SMALL_PANEL, screen_genes
 from sc_cirrl._data._split import Split
 from sc_cirrl._data._stream import Chunker, Crowding, Stream, Thinning, read_ahead
+from sc_cirrl._utils._arrays import column_scale, leading_axes
 from sc_cirrl._utils._cells import Cells
 from sc_cirrl._utils._cluster import one_blas_thread
-from sc_cirrl._utils._linear import column_scale, leading_axes
 from sc_cirrl._utils._messages import listing, logger
 
 

@@ -15,7 +15,7 @@ from sc_cirrl._data._blocks import evenly_spaced, row_totals
 from sc_cirrl._data._genes import Survey
 from sc_cirrl._data._normaliser import Normaliser
 from sc_cirrl._data._screen import Screen
-from sc_cirrl._utils._linear import column_scale
+from sc_cirrl._utils._arrays import column_scale
 from sc_cirrl._utils._messages import listing
 
 #: The share of a response's variance that the other genes' sum may give away; and that where it means a refusal.

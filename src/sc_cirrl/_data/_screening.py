@@ -15,8 +15,7 @@ from sc_cirrl._data._blocks import Annotations, Block, column_squares, dense, ev
 from sc_cirrl._data._matrix import Matrix
 from sc_cirrl._data._split import Split
 from sc_cirrl._data._stream import Chunker
-from sc_cirrl._utils._groups import group_sums
-from sc_cirrl._utils._linear import whitener
+from sc_cirrl._utils._arrays import group_sums, whitener
 
 #: Panels up to this size are used whole, and the representation gets this many genes of a larger one.
 SMALL_PANEL = 512

@@ -7,8 +7,8 @@ import pandas as pd
 from scipy import sparse
 
 from sc_cirrl._data._labels import Labelling, Labels, incidence
+from sc_cirrl._utils._arrays import balanced_sample
 from sc_cirrl._utils._cells import Folds
-from sc_cirrl._utils._groups import balanced_sample
 from sc_cirrl._utils._messages import listing, logger, suggestion
 
 N_INNER_FOLDS = 4

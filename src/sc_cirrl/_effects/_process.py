@@ -13,7 +13,7 @@ from scipy import sparse
 
 from sc_cirrl._effects._errors import IS_ORDINARY, UNKNOWN, Errors, Forecast, fitted_scale
 from sc_cirrl._effects._stage import EffectsModel
-from sc_cirrl._utils._linear import principal_axes
+from sc_cirrl._utils._arrays import principal_axes
 
 #: Two shifts' misses have the correlation exp(−this × (1 − their cosine)), apart from what is each one's own.
 _SHARPNESS = 4

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from sc_cirrl._effects._errors import UNKNOWN
-from sc_cirrl._utils._groups import group_means
-from sc_cirrl._utils._linear import principal_axes
+from sc_cirrl._utils._arrays import group_means, principal_axes
 
 _MAX_READOUTS, _MAX_PROGRAMS, _MAX_PATTERNS = 64, 32, 16
 #: Added to each gene's noise, as a share of the mean, so that switching on a silent gene is no endless distance.

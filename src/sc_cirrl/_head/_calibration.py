@@ -6,7 +6,7 @@ import numpy as np
 from scipy.special import ndtri
 
 from sc_cirrl._head._head import Head
-from sc_cirrl._utils._groups import balanced_sample, group_means
+from sc_cirrl._utils._arrays import balanced_sample, group_means
 
 _CELLS_KEPT = 4000
 _CELLS_PER_KNOT, _MAX_KNOTS = 300, 8

@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from sc_cirrl._utils._linear import whitener
+from sc_cirrl._utils._arrays import whitener
 
 GAMMAS = np.array([0, 0.25, 0.5, 1, 1.5, 2, 3, 5, 7, 10, 15, 20, 30, 50])
 #: A γ is stable while every direction keeps this share of the curvature that it has at γ = 1.

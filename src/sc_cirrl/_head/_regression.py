@@ -8,9 +8,8 @@ import numpy as np
 
 from sc_cirrl._head._drig import GAMMAS, Drig, about
 from sc_cirrl._head._head import Head, mean_by_target
+from sc_cirrl._utils._arrays import group_moments, members, whitener
 from sc_cirrl._utils._cells import Folds
-from sc_cirrl._utils._groups import group_moments, members
-from sc_cirrl._utils._linear import whitener
 
 #: Beyond the usual grid, the head changes ever more slowly.
 _KNOTS = np.append(GAMMAS, [100, 1000, 1e6])

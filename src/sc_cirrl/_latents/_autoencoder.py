@@ -12,9 +12,8 @@ from sc_cirrl._latents._decoder import N_SPARE, Decoder, some_cells
 from sc_cirrl._latents._map import HIT
 from sc_cirrl._latents._representation import MAX_LATENTS, Gaussians, LinearEncoder, Representation
 from sc_cirrl._latents._training import Objective, train
+from sc_cirrl._utils._arrays import group_means, members, principal_axes
 from sc_cirrl._utils._cells import Cells
-from sc_cirrl._utils._groups import group_means, members
-from sc_cirrl._utils._linear import principal_axes
 
 #: A depth this many standard deviations from the median is a misreading, or too rare to extrapolate to.
 _MAX_DEVIATIONS = 4

@@ -13,9 +13,8 @@ import numpy as np
 from scipy import linalg
 
 from sc_cirrl._latents._representation import soft_kinks
+from sc_cirrl._utils._arrays import column_scale, principal_axes, random_ranks
 from sc_cirrl._utils._cells import Cells
-from sc_cirrl._utils._groups import random_ranks
-from sc_cirrl._utils._linear import column_scale, principal_axes
 
 _MAX_CELLS, _MIN_CELLS = 12_000, 500
 #: Noise that is this share of the latents' variance or more makes them Gaussian whatever the truth.

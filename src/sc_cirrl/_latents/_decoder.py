@@ -8,7 +8,7 @@ from functools import cached_property
 
 import numpy as np
 
-from sc_cirrl._utils._linear import column_scale, leading_axes, whitener
+from sc_cirrl._utils._arrays import column_scale, leading_axes, whitener
 
 #: The decoder has this many factors, and the encoder draws on this many programs, beyond the latents.
 N_SPARE = 16

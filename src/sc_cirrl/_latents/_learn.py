@@ -10,7 +10,7 @@ from sc_cirrl._latents._autoencoder import fit_autoencoder
 from sc_cirrl._latents._charts import first_guess
 from sc_cirrl._latents._representation import Representation
 from sc_cirrl._utils._cells import Cells
-from sc_cirrl._utils._settings import Training
+from sc_cirrl._utils._networks import Training
 
 
 def learn_representation(

@@ -8,8 +8,7 @@ from scipy import sparse
 from scipy.special import expit, fdtrc
 
 from sc_cirrl._comparison import MIN_TESTED_CELLS, Design, adjusted
-from sc_cirrl._utils._groups import group_sums
-from sc_cirrl._utils._linear import whitener
+from sc_cirrl._utils._arrays import group_sums, whitener
 
 #: A hit's adjusted p-value is below this.
 HIT = 0.05

@@ -7,11 +7,9 @@ import pandas as pd
 import torch
 
 from sc_cirrl._latents._representation import Found, NetworkEncoder
+from sc_cirrl._utils._arrays import group_means, principal_axes, weighted_gram
 from sc_cirrl._utils._cells import Cells
-from sc_cirrl._utils._groups import group_means
-from sc_cirrl._utils._linear import principal_axes, weighted_gram
-from sc_cirrl._utils._network import Layers, forward, new_layers, select
-from sc_cirrl._utils._settings import Training
+from sc_cirrl._utils._networks import Layers, Training, forward, new_layers, select
 from sc_cirrl._utils._training import Losses, Weights, choose_device, descend, tensor, threads, torch_defaults
 
 _MAX_AUTO_LATENTS = 8

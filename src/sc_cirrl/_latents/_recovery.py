@@ -22,10 +22,9 @@ from sc_cirrl._latents._charts import (
     unexplained,
 )
 from sc_cirrl._latents._representation import Found, RecoveredEncoder, soft_kinks
+from sc_cirrl._utils._arrays import principal_axes, random_ranks
 from sc_cirrl._utils._cells import Cells
-from sc_cirrl._utils._groups import random_ranks
-from sc_cirrl._utils._linear import principal_axes
-from sc_cirrl._utils._settings import Training
+from sc_cirrl._utils._networks import Training
 from sc_cirrl._utils._training import Losses, Weights, descend, tensor, threads, torch_defaults
 
 _MAX_RESPONSES = 2

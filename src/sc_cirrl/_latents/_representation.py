@@ -7,10 +7,9 @@ import numpy as np
 import pandas as pd
 
 from sc_cirrl._latents._decoder import Decoder, some_cells
+from sc_cirrl._utils._arrays import group_means, group_sums, linear_approximation
 from sc_cirrl._utils._cells import Cells
-from sc_cirrl._utils._groups import group_means, group_sums
-from sc_cirrl._utils._linear import linear_approximation
-from sc_cirrl._utils._network import forward
+from sc_cirrl._utils._networks import forward
 
 MAX_LATENTS = 32
 

@@ -12,9 +12,8 @@ import numpy as np
 import pandas as pd
 
 from sc_cirrl._latents._decoder import Decoder
-from sc_cirrl._utils._descent import adamw, flatten, unflatten
-from sc_cirrl._utils._groups import group_means, group_sums
-from sc_cirrl._utils._settings import Training
+from sc_cirrl._utils._arrays import group_means, group_sums
+from sc_cirrl._utils._networks import Training, adamw, flatten, unflatten
 
 _N_STEPS, _BATCH_SIZE, _LEARNING_RATE = 20, 1024, 0.01
 #: This share of the cells takes no step. One batch of them judges the start, and the weights after every second step.

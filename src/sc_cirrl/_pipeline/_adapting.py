@@ -9,7 +9,7 @@ from sc_cirrl._effects import Misses, Posterior, Shifts
 from sc_cirrl._pipeline._comparing import stored_labels
 from sc_cirrl._pipeline._effects import process_of
 from sc_cirrl._store import Result
-from sc_cirrl._utils._groups import group_means, group_sums
+from sc_cirrl._utils._arrays import group_means, group_sums
 from sc_cirrl._utils._messages import listing
 
 #: The share of a cell's residual variance by which the response's level may differ between screens that look alike.

@@ -23,13 +23,13 @@ from sc_cirrl._effects import (
 from sc_cirrl._head import Head
 from sc_cirrl._latents import Representation
 from sc_cirrl._pipeline._comparing import Compared
-from sc_cirrl._store import Encoded, Genes, Model, Result
-from sc_cirrl._utils._cells import Cells, Folds
+from sc_cirrl._store import Encoded, Model, Result
+from sc_cirrl._utils._cells import Cells
 
 _ENOUGH_CELLS = 30_000
 
 
-def summary_axes(cells: Cells, representation: Representation, genes: Genes) -> np.ndarray:
+def summary_axes(cells: Cells, representation: Representation) -> np.ndarray:
     """(genes, read-outs), in float32."""
     decoder = representation.decoder
     return choose_axes(cells.x, cells.env, decoder.loadings, decoder.own_variance)
@@ -102,7 +102,6 @@ def learn_effects(
     heads: list[Head],
     preprocessor: Preprocessor,
     representation: Representation,
-    folds: Folds,
 ) -> EffectsModel:
     """`training` compares the training cells alone."""
     decoder, cells, (design, targets) = representation.decoder, training.cells, _by_targets(training)

@@ -14,7 +14,7 @@ from sc_cirrl._effects import real_share
 from sc_cirrl._latents import Decoder, Representation
 from sc_cirrl._predictor import Predictor
 from sc_cirrl._store import Encoded, Genes, Reading
-from sc_cirrl._utils._groups import members
+from sc_cirrl._utils._arrays import members
 from sc_cirrl._utils._memory import require_memory
 
 #: What a result holds for each cell and response, with the copies made on the way; and for each cell.

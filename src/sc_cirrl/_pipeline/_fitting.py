@@ -15,9 +15,9 @@ from sc_cirrl._pipeline._encoding import Pass, Stages, require_room_for_results
 from sc_cirrl._pipeline._options import Options
 from sc_cirrl._predictor import fit_predictor
 from sc_cirrl._store import Encoded, Genes, Model, Reading, Result
+from sc_cirrl._utils._arrays import linear_approximation
 from sc_cirrl._utils._cells import Cells
 from sc_cirrl._utils._cluster import one_blas_thread
-from sc_cirrl._utils._linear import linear_approximation
 from sc_cirrl._utils._messages import listing, logger
 
 _CELLS_FOR_GENES = 4000
@@ -113,7 +113,7 @@ def fit_prepared(problem: Problem, data: Prepared, options: Options) -> Result:
         )
     stages = Stages(preprocessor, representation, predictor)
     genes = _describe_genes(stages, cells)
-    axes = summary_axes(cells, representation, genes) if has_responses else np.zeros((n_genes, 0), np.float32)
+    axes = summary_axes(cells, representation) if has_responses else np.zeros((n_genes, 0), np.float32)
 
     reading, fold = Reading(problem.labelling, {}), split.fold.astype(np.int16)
     screen = Pass(data.stream, reading, problem.labels, problem.batch, fold, np.ones(n_genes, bool), split.env >= 0)
@@ -127,7 +127,7 @@ def fit_prepared(problem: Problem, data: Prepared, options: Options) -> Result:
         y = encoded.observed - encoded.offset
         calibration = Calibration.of(split.env, fold, encoded.latents, encoded.left_out_score, y, head_rng)
         training = Compared.of(encoded, preprocessor.min_cells, is_used=split.env >= 0)
-        effects = learn_effects(training, axes, heads, preprocessor, representation, cells.folds)
+        effects = learn_effects(training, axes, heads, preprocessor, representation)
     model = Model(
         params=options.as_params() | {"control": problem.labelling.control},
         preprocessor=preprocessor,

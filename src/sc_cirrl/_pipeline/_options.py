@@ -9,7 +9,7 @@ from sc_cirrl._data import Selection, spell_all
 from sc_cirrl._head import check_gamma
 from sc_cirrl._latents import MAX_LATENTS
 from sc_cirrl._utils._messages import listing, suggestion
-from sc_cirrl._utils._settings import Training
+from sc_cirrl._utils._networks import Training
 
 Objective = Literal["auto", "paper"]
 EnvWeights = Literal["cells", "uniform"]

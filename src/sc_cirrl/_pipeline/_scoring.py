@@ -13,7 +13,7 @@ from sc_cirrl._pipeline._effects import blind_effects
 from sc_cirrl._pipeline._fitting import fit_prepared, prepare_for, training_cells
 from sc_cirrl._pipeline._options import Options
 from sc_cirrl._store import Result
-from sc_cirrl._utils._groups import group_means
+from sc_cirrl._utils._arrays import group_means
 
 OURS, OURS_POOLED, NOISE_FLOOR = "cirrl", "cirrl_pooled", "noise_floor"
 #: A response's position, a method, and its γ if that is one of the `gammas` asked for.

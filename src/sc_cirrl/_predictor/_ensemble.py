@@ -8,7 +8,7 @@ from functools import partial
 
 import numpy as np
 
-from sc_cirrl._utils._network import Layers, forward
+from sc_cirrl._utils._networks import Layers, forward
 
 _CELLS_AT_ONCE = 1024
 

@@ -8,11 +8,10 @@ import pandas as pd
 from sc_cirrl._predictor._ensemble import Blend, Inputs, Models, Novelty, Predictor, Standardiser
 from sc_cirrl._predictor._networks import Examples, train_networks
 from sc_cirrl._predictor._ridge import Ridges, fit_ridges
+from sc_cirrl._utils._arrays import balanced_sample, column_scale, group_means, principal_axes
 from sc_cirrl._utils._cells import Cells
 from sc_cirrl._utils._cluster import in_blocks
-from sc_cirrl._utils._groups import balanced_sample, group_means
-from sc_cirrl._utils._linear import column_scale, principal_axes
-from sc_cirrl._utils._settings import Training
+from sc_cirrl._utils._networks import Training
 
 #: A network is shown at most this many genes, and a few more for many responses; each must have this |z|.
 _SHOWN_GENES, _CLEAR_Z = 48, 1.5

@@ -8,9 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from sc_cirrl._utils._descent import Descent, adamw, default_steps, flatten, unflatten
-from sc_cirrl._utils._network import Layers, new_layers
-from sc_cirrl._utils._settings import Training
+from sc_cirrl._utils._networks import Descent, Layers, Training, adamw, default_steps, flatten, new_layers, unflatten
 
 _LEARNING_RATE, _WEIGHT_DECAY = 0.02, 0.1
 #: The group-lasso penalty on each input, times the square root of the number of cells.

@@ -7,8 +7,7 @@ from threading import RLock
 import numpy as np
 import torch
 
-from sc_cirrl._utils._descent import Descent, adamw, flatten, unflatten
-from sc_cirrl._utils._settings import Training
+from sc_cirrl._utils._networks import Descent, Training, adamw, flatten, unflatten
 
 Weights = dict[str, torch.Tensor]
 Losses = dict[str, torch.Tensor]

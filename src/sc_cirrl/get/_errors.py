@@ -8,7 +8,7 @@ from scipy.special import chdtri
 from sc_cirrl._head import check_level
 from sc_cirrl._pipeline._comparing import require_labels
 from sc_cirrl._store import Result, read_result
-from sc_cirrl._utils._groups import group_means
+from sc_cirrl._utils._arrays import group_means
 from sc_cirrl._utils._messages import listing
 from sc_cirrl.get._tables import Responses, by_response, describe
 

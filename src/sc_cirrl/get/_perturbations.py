@@ -11,8 +11,8 @@ from sc_cirrl._latents._map import MAX_MAPPED, Regression, Shifts, blocks, direc
 from sc_cirrl._pipeline._comparing import By, Compared, require_labels, screen_of, stored_labels
 from sc_cirrl._pipeline._describing import splits
 from sc_cirrl._store import Result, categorical, find, read_result
+from sc_cirrl._utils._arrays import group_sums
 from sc_cirrl._utils._cluster import one_blas_thread
-from sc_cirrl._utils._groups import group_sums
 from sc_cirrl.get._programs import latent_names
 
 

@@ -55,6 +55,6 @@ def draw_side_by_side(canvas: Canvas, table: pd.DataFrame, fdr: float) -> None:
         handles.append(ax.hlines(rows[own], table["effect_low"][own], table["effect_high"][own], color=colour))
         for shown, face in ((own & hits, colour), (own & ~hits, "white")):
             ax.plot(table["effect"][shown], rows[shown], "o", color=colour, markerfacecolor=face, markersize=4)
-    handles += [ax.plot([], [], "o", color=INK, markerfacecolor=face, markersize=4)[0] for face in (INK, "white")]
-    canvas.legend(handles, [*short_labels(groups), f"hit (adjusted p < {fdr:g})", "no hit"])
+    dots = [ax.plot([], [], "o", color=INK, markerfacecolor=face, markersize=4)[0] for face in (INK, "white")]
+    canvas.legend([*handles, *dots], [*short_labels(groups), f"hit (adjusted p < {fdr:g})", "no hit"])
     _name_rows(canvas, table)

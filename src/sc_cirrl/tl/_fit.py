@@ -8,7 +8,7 @@ from sc_cirrl._data import Problem, Screen, Selection, as_list, copy_of, held_ou
 from sc_cirrl._pipeline._fitting import fit_prepared, prepare_for
 from sc_cirrl._pipeline._options import Options
 from sc_cirrl._store import DEFAULT_KEY, check_writable, write
-from sc_cirrl._utils._settings import Training
+from sc_cirrl._utils._networks import Training
 
 Label = str | int | float
 

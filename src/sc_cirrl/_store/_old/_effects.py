@@ -9,7 +9,7 @@ from sc_cirrl._data import Labelling
 from sc_cirrl._effects import EffectsModel, Readouts, Trained
 from sc_cirrl._head import Regression
 from sc_cirrl._latents import Decoder
-from sc_cirrl._utils._groups import group_sums
+from sc_cirrl._utils._arrays import group_sums
 
 
 def _readouts(entry: dict[str, Any], n_genes: int, n_envs: int, n_responses: int) -> tuple[Readouts, dict[str, Any]]:

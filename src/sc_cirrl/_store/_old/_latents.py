@@ -8,7 +8,7 @@ import numpy as np
 from sc_cirrl._latents import ENCODERS, Decoder, Gaussians, Representation
 from sc_cirrl._predictor import Novelty
 from sc_cirrl._store._plain import from_plain
-from sc_cirrl._utils._network import Layers, forward, select
+from sc_cirrl._utils._networks import Layers, forward, select
 
 #: What format 1 left to the code, and the present format stores.
 CONSTANTS = {

@@ -10,7 +10,7 @@ import numpy as np
 
 from sc_cirrl._predictor import Blend, Novelty, Predictor, Standardiser
 from sc_cirrl._store._plain import from_plain
-from sc_cirrl._utils._network import forward
+from sc_cirrl._utils._networks import forward
 
 
 @dataclass(frozen=True)

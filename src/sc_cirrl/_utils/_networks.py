@@ -1,14 +1,81 @@
-"""The one gradient-descent loop, for numpy arrays and torch tensors alike."""
+"""Small networks and the one loop that trains them, for numpy arrays and torch tensors alike."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from itertools import pairwise
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
 
 from sc_cirrl._utils._messages import progress_bar
-from sc_cirrl._utils._settings import Training
+
+
+@dataclass(frozen=True)
+class Training:
+    """The user's training settings. `None` leaves one to the stage."""
+
+    alpha: float = 0.1
+    width: int | None = None
+    depth: int | None = None
+    batch_norm: bool = False
+    skip: bool = True
+    learning_rate: float | None = None
+    schedule: Literal["one_cycle", "constant"] = "one_cycle"
+    batch_size: int = 256
+    n_steps: int | None = None
+    device: str = "auto"
+
+    @property
+    def units(self) -> int:
+        """The width of a hidden layer, for a stage with no rule of its own."""
+        return self.width or 64
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "device", str(self.device))  # a `torch.device` could not be stored
+        for name in ("width", "depth", "learning_rate", "batch_size", "n_steps"):
+            if (value := getattr(self, name)) is not None and not value > 0:
+                raise ValueError(f"`{name}` must be positive, not {value!r}.")
+        if not self.alpha >= 0:
+            raise ValueError(f"`alpha` must be 0 or more, not {self.alpha!r}.")
+        if self.schedule not in ("one_cycle", "constant"):
+            raise ValueError(f"`schedule` must be 'one_cycle' or 'constant', not {self.schedule!r}.")
+
+
+Layers = dict[str, Any]
+
+
+def new_layers(n_models: int, sizes: list[int], rng: np.random.Generator, *, skip: bool = True) -> Layers:
+    """Random layers of the given sizes. Beside a linear path, the nonlinear one starts near zero."""
+    layers = {"skip": np.zeros((n_models, sizes[0], sizes[-1]))} if skip else {}
+    for i, (n_in, n_out) in enumerate(pairwise(sizes)):
+        is_last = i == len(sizes) - 2
+        gain = 0.1 if is_last and skip else 1.0
+        layers[f"weight{i}"] = rng.normal(0, gain * n_in**-0.5, (n_models, n_in, n_out))
+        layers[f"bias{i}"] = rng.normal(0, 0.0 if is_last else 0.2, (n_models, 1, n_out))
+    return layers
+
+
+def forward(layers: Layers, x: Any, normalise: Callable[[int, Any], Any] | None = None) -> Any:
+    """Map (models, cells, inputs) to (models, cells, outputs). `normalise` acts before each ReLU."""
+    n_layers = sum(name.startswith("weight") for name in layers)
+    hidden = x
+    for i in range(n_layers):
+        weight, bias = layers[f"weight{i}"], layers[f"bias{i}"]
+        if isinstance(x, np.ndarray):
+            hidden = hidden @ weight
+            hidden += bias
+        else:
+            hidden = bias.baddbmm(hidden, weight)
+        if i < n_layers - 1:
+            hidden = normalise(i, hidden) if normalise else hidden
+            hidden = np.maximum(hidden, 0, out=hidden) if isinstance(x, np.ndarray) else hidden.relu_()
+    return hidden + x @ layers["skip"] if "skip" in layers else hidden
+
+
+def select(layers: Layers, models: Any) -> Layers:
+    return {name: array[models] for name, array in layers.items()}
+
 
 _HISTORY_ROWS = 50
 
