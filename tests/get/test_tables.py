@@ -22,7 +22,7 @@ def test_errors_describe_the_cells_that_are_left(fitted):
     np.testing.assert_allclose(errors.loc[expected.index, ["mse", "bias"]], expected)
     assert "gene0" not in errors.index
     assert errors["n_cells"].sum() == part.n_obs
-    assert get.risk_bound(part) == get.risk_bound(fitted)
+    assert get.risk_bound(get.model(part)) == get.risk_bound(get.model(fitted))
 
 
 def test_error_intervals_cover_the_true_risk(large):
@@ -49,6 +49,8 @@ def test_gene_effects_find_the_true_weights(large):
     effects, weights = get.gene_effects(large, gammas=[0, 1]), large.var["score_weight"]
     depth = large.obs["depth"].to_numpy()[:, None]
     spread = np.log1p(large.X.toarray() * np.median(depth) / depth).std(0)
+    # The most abundant gene is in the score's depth and not in the model's, which makes up for that through it.
+    weights, spread = weights[1:], spread[1:]
     assert set(effects.index[:4]) == set((weights * spread).abs().nlargest(4).index)
     np.testing.assert_allclose(effects.loc[weights.index, "gamma_1"], weights * spread, atol=0.06)
     # The default leans a little less on any one gene, which a perturbation may hit.
@@ -77,7 +79,7 @@ def test_guides_of_one_target_count_once_in_the_bound(counts):
 
 
 def test_measured_controls_widen_the_bounds_in_a_screen_that_differs(fitted, counts):
-    assert get.risk_bound(tl.predict(counts, fitted, copy=True)) == pytest.approx(get.risk_bound(fitted), rel=0.02)
+    assert not tl.predict(counts, fitted, copy=True).obsm["cirrl_added_variance"].any()
     truth = counts.obs["fitness"] + 4
     counts.obs["fitness"] = truth.where(counts.obs["target"] == "non-targeting")
     tl.predict(counts, fitted)

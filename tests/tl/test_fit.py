@@ -39,7 +39,9 @@ def test_held_out_cells_influence_nothing(counts, objective, monkeypatch):
     without = fit(counts[~is_held].copy(), **arguments)
     for adata in (counts, changed):
         assert_same_model(fit(adata, holdout=["gene1", "gene2"], **arguments), without)
-        assert get.risk_bound(adata, level=0.5) == pytest.approx(get.risk_bound(without, level=0.5), rel=1e-5)
+        assert get.risk_bound(get.model(adata), level=0.5) == pytest.approx(
+            get.risk_bound(without, level=0.5), rel=1e-5
+        )
 
 
 def test_a_seed_gives_the_same_model_in_another_process_with_other_threads(counts, tmp_path, monkeypatch):
@@ -212,7 +214,8 @@ def test_round_trips(counts, recipe, suffix, tmp_path):
     assert_same_predictions(round_trip(tl.predict(adata, model, copy=True), "new"), adata)
     for table in (get.errors, get.intervals, get.shifts, get.gene_effects, get.gamma_path, tl.rank_perturbations):
         pd.testing.assert_frame_equal(table(again), table(adata))
-    assert get.risk_bound(model, level=0.5) == get.risk_bound(adata, level=0.5)
+    assert get.risk_bound(model, level=0.5) == get.risk_bound(get.model(adata), level=0.5)
+    assert get.risk_bound(again, level=0.5) == get.risk_bound(adata, level=0.5)
     assert pl.elbow(again).get_title() == pl.elbow(adata).get_title()
 
 

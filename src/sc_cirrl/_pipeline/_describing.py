@@ -10,7 +10,7 @@ from sc_cirrl._store import Model, Result
 from sc_cirrl._utils._messages import listing, logger
 
 
-def _row(head: Head, added_risk: float, level: float) -> dict[str, float | bool]:
+def _row(head: Head, level: float) -> dict[str, float | bool]:
     ours, of_mean = head.target_mse, head.by_target(head.mse_of_mean)
     mse, mse_of_mean = (errors.mean() if len(errors) else np.nan for errors in (ours, of_mean))
     worst_case, holds = head.worst_case()
@@ -21,17 +21,16 @@ def _row(head: Head, added_risk: float, level: float) -> dict[str, float | bool]
         "beats_mean": head.beats_mean,
         "n_targets": len(ours),
         "gamma": head.gamma,
-        "risk_bound": conformal_bound(ours, level) + added_risk,
-        "worst_case_risk": worst_case if holds and not added_risk else np.nan,
+        "risk_bound": conformal_bound(ours, level),
+        "worst_case_risk": worst_case if holds else np.nan,
         "uses_score": head.uses_score,
         "uses_gamma": not (head.is_default and head.uses_score),
     }
 
 
-def performance(model: Model, added_risk: np.ndarray | float = 0.0, level: float = 0.9) -> pd.DataFrame:
+def performance(model: Model, level: float = 0.9) -> pd.DataFrame:
     """See `get.responses`."""
-    added = np.broadcast_to(added_risk, len(model.positions(None)))
-    rows = [_row(head, extra, level) for head, extra in zip(model.heads, added, strict=True)]
+    rows = [_row(model.heads[response], level) for response in model.positions(None)]
     return pd.DataFrame(rows, pd.Index(model.responses, name="response"))
 
 

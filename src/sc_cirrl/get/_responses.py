@@ -7,7 +7,7 @@ from sc_cirrl._pipeline._describing import gamma_in_words, performance
 from sc_cirrl._store import find, read_model, read_result
 from sc_cirrl._utils._messages import listing
 from sc_cirrl.get._tables import Responses
-from sc_cirrl.get._uncertainty import added_risk
+from sc_cirrl.get._uncertainty import added_risks
 
 
 def predictions(
@@ -82,7 +82,10 @@ def responses(adata: AnnData, *, level: float = 0.9, key: str | None = None) -> 
     [True, True]
     """
     check_level(level)
-    return performance(read_model(adata, key), added_risk(adata, key, level), level)
+    table, (of_screen, of_perturbations) = performance(read_model(adata, key), level), added_risks(adata, key, level)
+    table["risk_bound"] += of_screen + of_perturbations
+    table["worst_case_risk"] = np.where(of_screen, np.nan, table["worst_case_risk"])
+    return table
 
 
 def settings(adata: AnnData, *, key: str | None = None) -> pd.Series:

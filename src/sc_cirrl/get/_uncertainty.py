@@ -14,16 +14,16 @@ from sc_cirrl._store import Result, find, has_cells, read_model, read_result
 from sc_cirrl.get._tables import Responses, by_response
 
 
-def added_risk(adata: Any, key: str | None, level: float) -> np.ndarray | float:
+def added_risks(adata: Any, key: str | None, level: float) -> tuple[np.ndarray | float, np.ndarray | float]:
     """What the cells beside a model add to each response's bound, as a screen and in the farthest perturbations."""
     if not has_cells(adata, key):
-        return 0.0
+        return 0.0, 0.0
     result = read_result(adata, key)
     result.model.positions(None)
     labels, far = far_variance(result)
     is_new = result.reading.is_new | (result.model.training_env(labels.names[1:]) < 0)
     far = far[1:][is_new & (labels.sizes()[1:] > 0)]
-    return result.added_risk + (np.quantile(far, level, axis=0, method="higher") if len(far) else 0)
+    return result.added_risk, np.quantile(far, level, axis=0, method="higher") if len(far) else 0.0
 
 
 def _intervals(
@@ -80,7 +80,7 @@ def risk_bound(adata: AnnData, *, level: float = 0.9, response: str | None = Non
     check_level(level)
     model = read_model(adata, key)
     position = model.position(response)
-    added = np.broadcast_to(added_risk(adata, key, level), len(model.heads))[position]
+    added = np.broadcast_to(np.add(*added_risks(adata, key, level)), len(model.heads))[position]
     return conformal_bound(model.heads[position].target_mse, level) + float(added)
 
 
