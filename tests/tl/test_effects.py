@@ -109,6 +109,19 @@ def test_the_level_of_a_new_experiment_is_no_effect(small, controls_measured):
     assert np.mean(covered) >= 0.8
 
 
+def test_shallow_controls_in_small_groups_are_neither_hits_nor_unlike_training(small):
+    tables, rng = [], np.random.default_rng(0)
+    for reference, new, _ in small:
+        controls = new[new.obs["target"] == CONTROL].copy()
+        controls.X = controls.X.toarray()
+        controls.X[:300] = rng.binomial(controls.X[:300].astype(int), 0.4)
+        controls.obs["target"] = [f"posing{i // 3}" if i < 300 else CONTROL for i in range(controls.n_obs)]
+        tables.append(effects(controls, reference))
+    table = pd.concat(tables)
+    assert table["unlike_training"].mean() < 0.1
+    assert (table["padj"] < 0.05).mean() <= 0.01
+
+
 def test_a_perturbation_unlike_the_training_ones_gets_a_wider_interval(small):
     reference, new, _ = small[0]
     odd = new.copy()

@@ -105,6 +105,8 @@ class Forecast:
     #: What the training measurements add to the variance of `value` if the perturbation does nothing.
     null_variance: np.ndarray
     cell_variance: np.ndarray
+    #: The factor by which `value` enlarges the cells' mean prediction, and so also what chance puts into that.
+    gain: float = 1.0
 
     def errors(self, is_far: np.ndarray | bool = False) -> Errors:
         """Where `is_far`, the larger kinds of error have the far variance too."""

@@ -90,9 +90,9 @@ class Posterior:
 def best_estimate(forecast: Forecast, blind: Contrast, observed: Contrast, residual: Contrast) -> Estimate:
     """The forecast where no cell is measured, and the plain difference where all are."""
     sampling, is_measured = np.where(blind.n_cells > 0, blind.variance, 1), observed.n_cells > 0
+    by_chance = forecast.gain**2 * sampling + forecast.null_variance
     if not is_measured.any():
-        errors = forecast.errors().plus(sampling)
-        return Estimate(forecast.value, errors, sampling + forecast.null_variance, forecast.far_variance)
+        return Estimate(forecast.value, forecast.errors().plus(sampling), by_chance, forecast.far_variance)
     share = observed.n_cells / np.maximum(blind.n_cells, 1)
     posterior = Posterior.of(forecast, Misses.of(forecast, blind, residual), share)
     # In this share both a perturbation and its reference are measured, so the level needs no estimate.
@@ -100,7 +100,7 @@ def best_estimate(forecast: Forecast, blind: Contrast, observed: Contrast, resid
     # A response can be constant in some cells, as a gene that is silent there.
     of_both = in_both**2 * np.where(is_measured, observed.variance, 0) + forecast.cell_variance / UNKNOWN
     left = posterior.errors.plus(sampling)
-    null_variance = sampling + forecast.null_variance + posterior.trust**2 * posterior.noise
+    null_variance = by_chance + posterior.trust**2 * posterior.noise
     return Estimate(
         value=forecast.value + posterior.correction + in_both * posterior.level,
         errors=replace(left, variances=(1 - in_both) * left.variances + of_both),

@@ -186,6 +186,7 @@ class Process:
             far_variance=model.far_variance(shifts.readouts, shifts.variances) + stretch * unit,
             null_variance=null * unit,
             cell_variance=unit,
+            gain=1 + _SLOPE,
         )
 
     def blind(self, shifts: Shifts, predicted: np.ndarray, folds: np.ndarray) -> Forecast:

@@ -67,8 +67,16 @@ def _within(design: Design, values: np.ndarray) -> np.ndarray:
 
 
 def _moved(readouts: Readouts, design: Design, summary: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The shifts in the read-outs, and their sampling variances."""
-    return _shift(design, summary), readouts.sampling(design.noise, _within(design, summary).var(axis=0))
+    """The shifts in the read-outs, and their sampling variances.
+
+    These are larger where a perturbation's own cells scatter more than the others, as shallow ones do.
+    """
+    coef, of_cell = design.solve(design.summed.T @ summary), _within(design, summary).var(axis=0)
+    weights = 1 / readouts.sampling(np.ones(1), of_cell)[0] / len(of_cell)
+    blocks = (slice(start, start + _ENOUGH_CELLS) for start in range(0, len(summary), _ENOUGH_CELLS))
+    squares = np.concatenate([(summary[rows] - design.terms[rows] @ coef) ** 2 @ weights for rows in blocks])
+    scatter = np.maximum(design.carries.T @ squares / np.maximum(design.n_cells - 1, 1), 1)
+    return coef[: design.n_perturbations], readouts.sampling(design.noise * scatter, of_cell)
 
 
 def _learnt_by_seeing(design: Design, cells: Encoded, reliability: np.ndarray) -> np.ndarray:
