@@ -65,7 +65,7 @@ def test_faulty_batches_are_named(logged, caplog):
     assert "wider intervals: 'bare'" in caplog.text
     assert list(prepared(logged, batch_key="lane", holdout=["gene0"]).preprocessor.batches.names) == ["full"]
     logged.obs.loc["cell0", "batch"] = np.nan
-    assert_refused(logged, "1 cells have no batch", prepared, batch_key="batch")
+    assert_refused(logged, "1 cells have no value of batch_key", prepared, batch_key="batch")
 
 
 @pytest.mark.parametrize("is_new", [False, True])

@@ -107,7 +107,7 @@ def test_files_are_read_alike(counts, expected, form, opener, tmp_path):
 @pytest.mark.usefixtures("holding")
 @pytest.mark.parametrize("threads", [1, 3])
 def test_neither_threads_nor_memory_change_the_result(counts, expected, threads, tmp_path, monkeypatch):
-    monkeypatch.setattr(_matrix, "n_threads", lambda: threads)
+    monkeypatch.setattr("sc_cirrl._utils._cluster.n_threads", lambda: threads)
     assert_read_alike(ad.read_h5ad(write(counts, tmp_path / "a.h5ad"), backed="r"), expected)
 
 
@@ -225,3 +225,11 @@ def test_a_missing_value_does_not_make_a_cell_empty(counts, form):
     x[1, 5], x[2, 1:] = np.nan, 0
     cells = Problem.of(Screen.of(counts), Selection("target", "fitness")).cells[:3]
     assert _stream.has_counts(genes, cells, form(x)).tolist() == [True, True, False]
+
+
+def test_padded_columns_have_the_same_values_whatever_the_others_hold():
+    x = np.random.default_rng(0).poisson(1, (50, 12)).astype(np.float32)
+    x[:, 3], columns = np.nan, np.array([9, 0, 1, 2, 5, 7, 11])
+    padded = _blocks.take_columns(sparse.csr_array(x), columns, may_pad=True)
+    assert padded.nnz == np.count_nonzero(x)
+    np.testing.assert_array_equal(padded.toarray(), x[:, columns])

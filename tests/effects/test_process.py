@@ -50,7 +50,9 @@ def test_the_features_give_the_dense_gaussian_process_and_its_leave_one_out_erro
     for r in range(2):
         predicted = (1 + _process._SLOPE) * trained.score[:, r]
         slope = _process._SLOPE_SD * predicted
-        shared = process._amplitude[r] * _process._kernel(patterns, patterns) + np.outer(slope, slope)
+        shared = process._amplitude[r] * (_process._kernel(patterns, patterns) + _process._COMMON_MISS) + np.outer(
+            slope, slope
+        )
         misses, covariance = trained.effect[:, r] - predicted, shared + 1 / N_CONTROLS
         for row in range(N_TRAINED):
             others = np.arange(N_TRAINED) != row
@@ -102,5 +104,5 @@ def test_the_readouts_keep_the_length_of_any_shift():
     rng = np.random.default_rng(0)
     loadings, x = rng.normal(size=(1000, 5)), rng.normal(size=(500, 1000))
     axes = choose_axes(x, np.arange(500) % 10, loadings, np.ones(1000))
-    assert axes.shape == (1000, 64)
+    assert axes.shape == (1000, 5 + 16)
     assert ((x @ axes) ** 2).sum() == pytest.approx((x**2).sum(), rel=0.05)

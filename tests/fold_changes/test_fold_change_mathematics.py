@@ -5,7 +5,7 @@ import pytest
 from scipy import stats
 
 from sc_cirrl._fold_changes import _priors
-from sc_cirrl._fold_changes._patterns import Regression, extend_programs, gene_variances
+from sc_cirrl._fold_changes._patterns import PatternFit, extend_programs, gene_variances
 from sc_cirrl._fold_changes._priors import SCALES, direct_likelihood, direct_posterior, scale_posterior
 from sc_cirrl._fold_changes._shrinkage import _row_adjusted
 
@@ -14,7 +14,7 @@ def test_the_regression_is_the_gaussian_posterior():
     rng, k, noise, level = np.random.default_rng(0), 2, 0.3, 12
     patterns, change = rng.normal(size=(15, 5)).astype(np.float32), rng.normal(size=15)
     variance, scale = rng.uniform(0.5, 2, 15), SCALES[level]
-    regression = Regression.of(change[None], 1 / variance[None], patterns, k, np.array([noise]))
+    regression = PatternFit.of(change[None], 1 / variance[None], patterns, k, np.array([noise]))
 
     def covariance(scale):
         return scale * patterns @ patterns.T + noise * patterns[:, :k] @ patterns[:, :k].T + np.diag(variance)

@@ -11,7 +11,7 @@ from sklearn.decomposition import PCA
 
 from sc_cirrl import sim, tl
 from sc_cirrl._latents import learn_representation
-from sc_cirrl._latents._autoencoder import Axes, Evidence
+from sc_cirrl._latents._autoencoder import Axes, _Guidance
 from sc_cirrl._latents._training import LATENT_SCALE
 from sc_cirrl._utils._networks import Training
 
@@ -134,7 +134,7 @@ def test_a_mere_knockdown_gives_its_latent_one_gene():
     x[ENV == 3, 3] -= 2
     x -= x.mean(0)
     axes = Axes.of(x, np.random.default_rng(0))
-    evidence = Evidence.of(x, cells_of(x, x[:, :0], ENV), is_own, axes, None)
+    evidence = _Guidance.of(x, cells_of(x, x[:, :0], ENV), is_own, axes, None)
     assert not evidence.is_evident.any()
     np.testing.assert_allclose(evidence.means, -2 * axes.weight[[3]], rtol=0.15)
 
@@ -153,7 +153,7 @@ def test_chance_shifts_are_rarely_evident_even_in_sparse_genes():
     env = np.maximum(rng.permutation(len(x)) % 2400 - 400, 0)
     x[env > 1000, :10] += 1
     x -= x.mean(0)
-    is_evident = Evidence.of(
+    is_evident = _Guidance.of(
         x, cells_of(x, x[:, :0], env), np.zeros((2000, N_GENES), bool), Axes.of(x, rng), None
     ).is_evident
     assert is_evident[1001:].all()
@@ -164,7 +164,7 @@ def test_none_of_thousands_of_idle_perturbations_is_evident():
     rng, env = np.random.default_rng(0), np.maximum(np.arange(60_000) % 6000 - 999, 0)
     x = rng.standard_normal((len(env), 20), np.float32)
     cells = cells_of(x, x[:, :0], env)
-    assert not Evidence.of(x, cells, np.zeros((5001, 20), bool), Axes.of(x, rng), None).is_evident.any()
+    assert not _Guidance.of(x, cells, np.zeros((5001, 20), bool), Axes.of(x, rng), None).is_evident.any()
 
 
 def test_more_latents_than_directions_are_refused():

@@ -43,7 +43,7 @@ def test_missing_genes_follow_the_conditional_gaussian(decoder, x):
 
 def test_the_fit_is_nearly_as_likely_as_scikit_learns_factor_analysis(x):
     centred = x - x.mean(0)
-    ours = covariance(Decoder.fit(centred, x.mean(0), np.eye(N_GENES, 2)))
+    ours = covariance(Decoder.fit(centred, x.mean(0)))
     theirs = FactorAnalysis(4, random_state=0).fit(x).get_covariance()
     deviance = [np.linalg.slogdet(c)[1] + np.trace(np.linalg.solve(c, np.cov(x.T))) for c in (ours, theirs)]
     of_independent_genes = np.log(x.var(0)).sum() + N_GENES
@@ -58,6 +58,17 @@ def test_programs_are_the_regression_of_the_genes_on_the_latents(decoder, x):
 
 def test_constant_and_copied_genes_keep_a_variance(x):
     x[:, 0], x[:, 1] = 0, x[:, 2]
-    fitted = Decoder.fit(x - x.mean(0), x.mean(0), np.eye(N_GENES, 3))
+    fitted = Decoder.fit(x - x.mean(0), x.mean(0))
     assert (fitted.own_variance > 0).all()
     assert np.isfinite(fitted.precision_diagonal).all()
+
+
+def test_a_residual_is_a_gene_less_its_mean_given_the_others(decoder, x):
+    expected = x[:, 4] - decoder.fill(x, np.arange(N_GENES) != 4)[:, 4]
+    np.testing.assert_allclose(decoder.residuals(x)[:, 4], expected, atol=1e-4)
+    np.testing.assert_allclose(decoder.some_residuals(x, np.arange(11), np.full(11, 4)), expected[:11], atol=1e-4)
+
+
+def test_independent_genes_get_hardly_any_factors():
+    noise = np.random.default_rng(0).standard_normal((2000, 300), np.float32)
+    assert Decoder.fit(noise, np.zeros(300)).own_variance.mean() > 0.95

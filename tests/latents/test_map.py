@@ -3,16 +3,16 @@ import pytest
 from scipy import sparse, stats
 
 from sc_cirrl._comparison import Design
-from sc_cirrl._latents._map import Regression, Shifts, blocks
+from sc_cirrl._latents._map import Departures, LatentFit, blocks
 
 
 def regression(z, group, batch=None, replicate=None):
     carries = sparse.csr_array((np.ones(len(group)), (np.arange(len(group)), group)))[:, 1:]
-    return Regression.of(Design.of(carries, np.ones(len(z), bool), batch, replicate), z)
+    return LatentFit.of(Design.of(carries, np.ones(len(z), bool), batch, replicate), z)
 
 
 def shifts(*arguments, **keywords):
-    return Shifts.of(regression(*arguments, **keywords))
+    return Departures.of(regression(*arguments, **keywords))
 
 
 def test_with_many_cells_it_is_the_chi_squared_test():

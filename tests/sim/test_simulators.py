@@ -52,7 +52,7 @@ def test_a_screen_has_the_density_and_knockdowns_asked_for():
 
 
 def test_a_screen_written_in_blocks_is_the_same(tmp_path, monkeypatch):
-    monkeypatch.setattr("sc_cirrl.sim._genes._BLOCK_VALUES", 5000)
+    monkeypatch.setattr("sc_cirrl.sim._truth._BLOCK_VALUES", 5000)
     size = {"n_cells": 500, "n_genes": 40, "n_perturbations": 60}
     on_disk, in_memory = sim.screen(**size, path=tmp_path / "a.h5ad").to_memory(), sim.screen(**size)
     np.testing.assert_array_equal(on_disk.X.toarray(), in_memory.X.toarray())

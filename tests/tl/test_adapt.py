@@ -24,6 +24,14 @@ def test_ten_labels_remove_a_direct_effect(new, fitted):
     assert errors["n_cells"].sum() == new.n_obs - 20
 
 
+def test_labels_correct_the_slope_of_a_perturbation_that_is_missed(new, fitted):
+    is_moved, is_known = new.obs["target"] == "gene1", new.obs.groupby("target", observed=True).cumcount() < 30
+    new.obs["fitness"] += is_moved * (3 - 2 * predicted(new, fitted))
+    cells = adapted(new, fitted, labelled=is_known).obs[is_moved & ~is_known]
+    best_by_offset = (cells["fitness"] - predicted(new, fitted)[is_moved & ~is_known]).var()
+    assert ((cells["fitness"] - cells["cirrl_pred"]) ** 2).mean() < 0.75 * best_by_offset
+
+
 @pytest.mark.parametrize("labelled", [None, "known"])
 def test_unlabelled_responses_are_never_read(new, fitted, labelled):
     before = adapted(new, fitted, labelled=labelled)

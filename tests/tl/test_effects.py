@@ -232,10 +232,12 @@ def test_a_hits_interval_excludes_zero(large):
 
 
 @pytest.mark.parametrize("n_measured", [0, np.inf])
-def test_contexts_are_estimated_apart_and_compared(replicates, n_measured):
-    reference, new = replicates[0], replicates[1].copy()
+def test_contexts_are_estimated_apart_and_compared(n_measured):
+    adata = sim.screen(n_cells=10_000, n_genes=60, n_perturbations=12, n_null=3)
+    reference, new = fit(adata[:5000].copy(), n_steps=None), adata[5000:].copy()
+    new.obs["fitness"] += 3 * (new.obs["target"] == "null0")
     new.obs["line"] = np.resize(["a", "b"], new.n_obs)
-    strongest = effects(new, reference)["predicted"].abs().idxmax()
+    strongest = adata.uns["true_effects"]["fitness"].idxmax()
     in_b, labels = new.obs["line"] == "b", new.obs["target"].astype(str)
     posing = labels.index[in_b & (labels == CONTROL)][:150]
     new.obs["target"] = labels.mask(labels.index.isin(posing), strongest)
@@ -243,7 +245,7 @@ def test_contexts_are_estimated_apart_and_compared(replicates, n_measured):
     table = effects(new, reference, n_measured, groupby="line")
     assert table.loc[["null1"], "group"].tolist() == ["a"]
     assert table.loc[["null1"], "padj_differs"].isna().all()
-    assert table["padj_differs"].idxmin() == strongest
+    assert table.pivot(columns="group", values="effect").diff(axis=1)["b"].abs().idxmax() == strongest
     assert (table["padj_differs"].drop([strongest, "null1"]) > 0.05).all()
     if n_measured:
         assert table.loc[strongest, "padj_differs"].max() < 0.01

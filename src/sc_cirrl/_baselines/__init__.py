@@ -1,5 +1,3 @@
 """The methods that ours is compared with."""
 
 from sc_cirrl._baselines._methods import MEANS, ORACLE, Method, Predict, Task, choose_methods
-
-__all__ = ["MEANS", "ORACLE", "Method", "Predict", "Task", "choose_methods"]

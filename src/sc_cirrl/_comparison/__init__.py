@@ -3,14 +3,3 @@
 from sc_cirrl._comparison._contrast import MIN_TESTED_CELLS, Contrast, adjusted, compare, pvalue_of_differing
 from sc_cirrl._comparison._depth import DepthCurve, n_thinned_cells
 from sc_cirrl._comparison._design import Design
-
-__all__ = [
-    "MIN_TESTED_CELLS",
-    "Contrast",
-    "DepthCurve",
-    "Design",
-    "adjusted",
-    "compare",
-    "n_thinned_cells",
-    "pvalue_of_differing",
-]

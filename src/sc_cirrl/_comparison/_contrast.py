@@ -12,7 +12,7 @@ from sc_cirrl._comparison._design import Design
 MIN_TESTED_CELLS = 3
 #: The pooled variance stands in for the controls' with the weight of this many cells.
 _POOLED_CELLS = 10
-_VALUES_AT_ONCE = 2**23
+_VALUES_AT_ONCE = 2**21
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,12 @@ class Contrast:
         return Contrast(*(values[..., columns] for values in vars(self).values()))
 
     @property
+    def pooled_variance(self) -> np.ndarray:
+        """That of a cell about its own perturbation's mean, over all the cells."""
+        squares = (np.where(self.n_cells > 0, self.own_variance, 0) * self.n_cells**2).sum(axis=0)
+        return (squares + self.n_controls * self.cell_variance) / (self.n_cells.sum(axis=0) + self.n_controls)
+
+    @property
     def pvalue(self) -> np.ndarray:
         """Of no shift; NaN for a perturbation with too few cells."""
         pvalue = self.tail(self.shift / np.sqrt(np.maximum(self.variance, 1e-300)))
@@ -54,9 +60,9 @@ class Contrast:
 
 def _contrast(design: Design, values: np.ndarray) -> Contrast:
     """For columns that are known in all of the design's cells."""
-    values = np.where(design.is_used[:, None], values, 0).astype(float, copy=False)
-    coef = design.solve(sums := design.summed.T @ values)
-    residuals = values - design.terms @ coef
+    residuals = np.where(design.is_used[:, None], values, 0).astype(float, copy=False)
+    coef = design.solve(sums := design.summed.T @ residuals)
+    residuals -= design.terms @ coef
     squares, n_cells, n_controls = residuals * residuals, design.n_cells[:, None], design.is_control.sum()
 
     n_free = max(design.is_used.sum() - np.count_nonzero(n_cells) - max(design.levels.shape[1], 1), 1)
@@ -89,14 +95,15 @@ def _contrast(design: Design, values: np.ndarray) -> Contrast:
 
 def compare(design: Design, values: np.ndarray) -> Contrast:
     """Compare the columns of (cells, columns), of which there is at least one. Each skips the cells where it is NaN."""
-    is_known, sharing_cells = ~np.isnan(values.T) & design.is_used, defaultdict(list)
-    for column, packed in enumerate(np.packbits(is_known, axis=1)):
-        sharing_cells[packed.tobytes()].append(column)
+    is_missing, sharing_cells = np.isnan(values), defaultdict(list)
+    is_missing[~design.is_used] = False
+    has_gaps = is_missing.any(axis=0)
+    for column in range(values.shape[1]):
+        sharing_cells[np.packbits(is_missing[:, column]).tobytes() if has_gaps[column] else b""].append(column)
     parts, step = [], max(1, _VALUES_AT_ONCE // len(values))
     for columns in sharing_cells.values():
-        known = is_known[columns[0]]
-        among = design if known.sum() == design.is_used.sum() else design.among(known)
-        parts += [_contrast(among, values[:, columns[i : i + step]]) for i in range(0, len(columns), step)]
+        among = design.among(~is_missing[:, columns[0]]) if has_gaps[columns[0]] else design
+        parts += [_contrast(among, values.take(columns[i : i + step], axis=1)) for i in range(0, len(columns), step)]
     joined = (np.concatenate([getattr(part, field.name) for part in parts], axis=-1) for field in fields(Contrast))
     return Contrast(*joined)[np.argsort(np.concatenate(list(sharing_cells.values())))]
 

@@ -5,7 +5,7 @@ deeper cells also differ in their biology. Thinning a cell's counts changes its 
 that follows is depth's alone, for a gene's value and for a network's prediction alike.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -31,6 +31,7 @@ class DepthCurve:
     limits: np.ndarray
     #: (powers, values).
     coef: np.ndarray
+    level: np.ndarray | float = 0.0
 
     @classmethod
     def of(cls, log_depth: np.ndarray, thinned_log_depth: np.ndarray, change: np.ndarray) -> "DepthCurve":
@@ -41,8 +42,12 @@ class DepthCurve:
         gram = np.tensordot(is_known.T, terms[:, :, None] * terms[:, None], 1) + 1e-6 * np.eye(_DEGREE)
         return cls(limits, np.linalg.solve(gram, (np.nan_to_num(change).T @ terms)[..., None])[..., 0].T)
 
+    def centred(self, log_depth: np.ndarray) -> "DepthCurve":
+        """The same, with a mean of 0 in these cells."""
+        return replace(self, level=self.level - self(log_depth).mean(axis=0))
+
     def __call__(self, log_depth: np.ndarray) -> np.ndarray:
-        return _powers(log_depth, self.limits).astype(np.float32) @ self.coef.astype(np.float32)
+        return _powers(log_depth, self.limits).astype(np.float32) @ self.coef.astype(np.float32) + self.level
 
 
 def _powers(log_depth: np.ndarray, limits: np.ndarray) -> np.ndarray:

@@ -9,12 +9,14 @@ With one perturbation in each cell and one batch, a coefficient is the group's m
 """
 
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, reduce
+from operator import add
 from typing import Any
 
 import numpy as np
 from scipy import linalg, sparse
 
+from sc_cirrl._utils._cluster import in_slices
 from sc_cirrl._utils._memory import require_memory
 
 # Weak priors, as a number of cells. They decide only what the cells leave open, and then give it a large variance.
@@ -23,6 +25,7 @@ _LEVEL_PRIOR = 0.1
 #: Of the effect of a target that shares cells with others, since two targets may always come together.
 _SHARED_PRIOR = 0.01
 _INTERCEPT_PRIOR = 1e-8
+_CELLS_AT_ONCE = 2**15
 
 
 def _indicators(codes: np.ndarray) -> sparse.csr_array:
@@ -133,6 +136,11 @@ class Design:
     def is_control(self) -> np.ndarray:
         return self.is_used & (np.diff(self.carries.indptr) == 0)
 
+    @property
+    def has_many_targets(self) -> bool:
+        """Whether most cells carry several. Those that lack one are then its reference, and no controls are needed."""
+        return bool(2 * (np.diff(self.carries.indptr) > 1).sum() > self.is_used.sum())
+
     @cached_property
     def n_cells(self) -> np.ndarray:
         """Of each perturbation."""
@@ -182,6 +190,37 @@ class Design:
     def solve(self, sums: np.ndarray) -> np.ndarray:
         """(terms, columns): the coefficients. A perturbation without cells gets 0."""
         return self._solver.solve(sums[: self.terms.shape[1]])
+
+    def fit(self, values: np.ndarray) -> np.ndarray:
+        """`solve` for (cells, columns) in memory. A block at a time, so that they are never copied whole."""
+        terms = self.terms
+        sums = in_slices(lambda rows: terms[rows].T @ values[rows], len(values), _CELLS_AT_ONCE)
+        return self.solve(reduce(add, sums))
+
+    def shift(self, values: np.ndarray) -> np.ndarray:
+        """(perturbations, columns): the part of `fit` that is theirs."""
+        return self.fit(values)[: self.n_perturbations]
+
+    @cached_property
+    def some_cells(self) -> np.ndarray:
+        """The positions of enough of the cells to tell how they vary."""
+        rows = np.flatnonzero(self.is_used)
+        return rows[:: 1 + len(rows) // _CELLS_AT_ONCE]
+
+    def within(self, values: np.ndarray, coef: np.ndarray) -> np.ndarray:
+        """The values of `some_cells`, less their perturbations' and batches' part of `coef`."""
+        return values[self.some_cells] - self.terms[self.some_cells] @ coef
+
+    def scatter(self, values: np.ndarray, coef: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        """Each perturbation's variance about its part of `coef`, as a weighted sum over the columns."""
+        terms, coef, weights = (part.astype(np.float32) for part in (self.terms, coef, weights))
+        squares = in_slices(lambda rows: (values[rows] - terms[rows] @ coef) ** 2 @ weights, len(values))
+        return self.carries.T @ np.concatenate(list(squares)) / np.maximum(self.n_cells - 1, 1)
+
+    def shared(self, codes: np.ndarray) -> np.ndarray:
+        """The code that all of a perturbation's cells have, or −1."""
+        mean, square = (np.stack([codes, codes**2.0]) @ self.carries) / np.maximum(self.n_cells, 1)
+        return np.where((self.n_cells > 0) & (square == mean**2), mean, -1).astype(int)
 
     @cached_property
     def noise(self) -> np.ndarray:

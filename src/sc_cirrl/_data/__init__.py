@@ -1,13 +1,14 @@
 """From an AnnData to arrays: `Problem.of` and `prepare` fit a `Preprocessor`, and `open_screen` applies it."""
 
 from sc_cirrl._data._all_genes import AllGenes, all_genes
-from sc_cirrl._data._files import in_memory
+from sc_cirrl._data._files import computed, in_memory
 from sc_cirrl._data._fitting import Prepared, prepare
 from sc_cirrl._data._genes import has_feature_type
 from sc_cirrl._data._labels import (
     UNASSIGNED,
     Labelling,
     Labels,
+    groups_in,
     incidence,
     is_usual_control,
     joined,
@@ -22,37 +23,3 @@ from sc_cirrl._data._problem import Problem, Selection
 from sc_cirrl._data._screen import GUIDES, Screen, as_list, cell_mask, column, copy_of, modalities
 from sc_cirrl._data._split import held_out, outer_folds
 from sc_cirrl._data._stream import Chunk, Stream
-
-__all__ = [
-    "GUIDES",
-    "UNASSIGNED",
-    "AllGenes",
-    "Chunk",
-    "Labelling",
-    "Labels",
-    "Matrix",
-    "Prepared",
-    "Preprocessor",
-    "Problem",
-    "Screen",
-    "Selection",
-    "Stream",
-    "all_genes",
-    "as_list",
-    "cell_mask",
-    "column",
-    "copy_of",
-    "has_feature_type",
-    "held_out",
-    "in_memory",
-    "incidence",
-    "is_usual_control",
-    "joined",
-    "modalities",
-    "open_screen",
-    "outer_folds",
-    "prepare",
-    "spell",
-    "spell_all",
-    "without_control_number",
-]

@@ -66,35 +66,24 @@ def as_float32(block: Block) -> Block:
     return values if isinstance(block, np.ndarray) else csr(values, block.indices, block.indptr, block.shape[1])
 
 
-def take_columns(block: Block, columns: np.ndarray) -> Block:
-    """Some distinct columns, with values that the caller may write to. Dense ones are row-major, to round alike."""
+def take_columns(block: Block, columns: np.ndarray, *, may_pad: bool = False) -> Block:
+    """Some distinct columns, with values that the caller may write to. Dense ones are row-major, to round alike.
+
+    With `may_pad`, a sparse result may have zeros in place of the other entries, which is quicker than dropping a few.
+    """
     if isinstance(block, np.ndarray):
         return block.take(columns, axis=1)
     if np.array_equal(columns, np.arange(block.shape[1])):
         return csr(block.data.copy(), block.indices, block.indptr, len(columns))
-    position = np.full(block.shape[1], -1, block.indices.dtype)
+    position = (-1 - np.arange(block.shape[1]) % max(len(columns), 1)).astype(block.indices.dtype)
     position[columns] = np.arange(len(columns))
     moved = position.take(block.indices)  # half the time of scipy's indexing
-    kept = np.flatnonzero(moved >= 0)
+    is_kept = moved >= 0
+    if may_pad and 3 * np.count_nonzero(is_kept) > len(moved):
+        data = (block.data.view(np.uint32) * is_kept).view(np.float32)  # as bits, so that a NaN becomes 0 too
+        return csr(data, np.maximum(moved, ~moved, out=moved), block.indptr.copy(), len(columns))
+    kept = np.flatnonzero(is_kept)
     return csr(block.data.take(kept), moved.take(kept), np.searchsorted(kept, block.indptr), len(columns))
-
-
-def dense_with_totals(
-    block: sparse.csr_array, columns: np.ndarray, counted: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """Some columns, dense, and the float32 sum of the columns `counted`, in half the time that each takes alone.
-
-    Every other column is added to one of some spare ones, which are several so that no addition waits for the last.
-    """
-    n, n_spare = len(columns), 8
-    position = (n + n_spare + np.arange(block.shape[1]) % n_spare).astype(block.indices.dtype)
-    position[counted] -= n_spare
-    position[columns] = np.arange(n)
-    wide = csr(block.data, position.take(block.indices), block.indptr, n + 2 * n_spare).toarray()
-    is_counted = np.zeros(n + n_spare, np.float32)
-    is_counted[position[counted]] = 1
-    with np.errstate(over="ignore", invalid="ignore"):
-        return wide[:, :n].copy(), (wide[:, : n + n_spare] @ is_counted).astype(float)
 
 
 def stack(blocks: list[Block]) -> Block:
@@ -111,14 +100,15 @@ def scale_rows(block: Block, factor: np.ndarray) -> None:
     values *= factor[:, None] if isinstance(block, np.ndarray) else np.repeat(factor, np.diff(block.indptr))
 
 
-def row_totals(block: Block, columns: np.ndarray) -> np.ndarray:
-    """Sum some columns in float64, where the order of the terms no longer shows in a float32 result."""
-    is_wanted = np.zeros(block.shape[1])
+def row_totals(block: Block, columns: np.ndarray, dtype: type = np.float64) -> np.ndarray:
+    """Sum some columns. In float64, the order of the terms no longer shows in a float32 result."""
+    is_wanted: np.ndarray = np.zeros(block.shape[1], dtype)
     is_wanted[columns] = 1
     with np.errstate(over="ignore", invalid="ignore"):
         totals = np.einsum("ij,j->i", block, is_wanted) if isinstance(block, np.ndarray) else block @ is_wanted
-        # A NaN in a column that is not wanted spoils the quick way.
-        return totals if np.isfinite(totals).all() else take_columns(block, columns).astype(float).sum(axis=1)
+        if not np.isfinite(totals).all():  # perhaps from a NaN in a column that is not wanted
+            return take_columns(block, columns) @ np.ones(len(columns))
+    return totals.astype(float)
 
 
 def column_squares(block: Block) -> np.ndarray:

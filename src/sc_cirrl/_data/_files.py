@@ -9,6 +9,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,8 @@ import pandas as pd
 from scipy import sparse
 
 from sc_cirrl._data._blocks import Block, csr
+
+CSR_PARTS = ("data", "indices", "indptr")
 
 
 @contextmanager
@@ -30,7 +33,7 @@ def naming_damage() -> Iterator[None]:
 
 def refuse_lost_chunks(group: Any) -> None:
     """Zarr leaves out a chunk of zeros, but none of a sparse matrix's three arrays has one."""
-    for name in ("data", "indices", "indptr"):
+    for name in CSR_PARTS:
         part = group[name]
         if not hasattr(part, "nchunks") or group["data"].size <= 1:
             continue
@@ -90,8 +93,17 @@ class OpenCsr:
     shape: tuple[int, int]
     is_sparse = True
 
+    @cached_property
+    def _parts(self) -> Any:
+        """HDF5 would copy each chunk through a cache, which doubles the time of a pass."""
+        if not isinstance(self.group, h5py.Group):
+            return self.group
+        access = h5py.h5p.create(h5py.h5p.DATASET_ACCESS)
+        access.set_chunk_cache(0, 0, 0)
+        return {name: h5py.Dataset(h5py.h5d.open(self.group.id, name.encode(), access)) for name in CSR_PARTS}
+
     def __getitem__(self, rows: slice) -> Block:
-        return read_rows(self.group, *rows.indices(self.shape[0])[:2], self.shape[1])
+        return read_rows(self._parts, *rows.indices(self.shape[0])[:2], self.shape[1])
 
 
 @contextmanager
@@ -113,7 +125,7 @@ def _opened(path: str) -> Iterator[Any]:
 
 @dataclass(frozen=True)
 class AtPath:
-    """Rows of a dense or CSR matrix in a file, which is opened only when they are computed, as with dask."""
+    """Rows of a dense or CSR matrix in a file, which is opened only when they are read."""
 
     path: str
     element: str
@@ -125,7 +137,7 @@ class AtPath:
         start, stop, _ = rows.indices(self.shape[0])
         return replace(self, start=self.start + start, shape=(stop - start, self.shape[1]))
 
-    def compute(self, scheduler: str | None = None) -> Block:
+    def read(self) -> Block:
         with _opened(self.path) as root:
             element = root[self.element] if self.element else root
             return read_rows(element, self.start, self.start + self.shape[0], self.shape[1])
@@ -133,11 +145,16 @@ class AtPath:
 
 def computed(piece: Any) -> Any:
     """Read a lazy piece in this process. dask's default may be a cluster, where a relative path means another file."""
+    if isinstance(piece, AtPath):
+        return piece.read()
     if not hasattr(piece, "compute"):
         return piece
+    import dask
+
     distributed = sys.modules.get("distributed")
     is_persisted = distributed is not None and bool(distributed.futures_of(piece))
-    return piece.compute(scheduler=None if is_persisted else "synchronous")
+    # Asked for "synchronous" by name, some versions of dask warn if there is a cluster.
+    return piece.compute(scheduler=None if is_persisted else dask.get)
 
 
 def in_memory(frame: Any) -> pd.DataFrame:
@@ -146,7 +163,7 @@ def in_memory(frame: Any) -> pd.DataFrame:
         return frame
     import dask
 
-    with dask.config.set(scheduler="synchronous"):
+    with dask.config.set(scheduler=dask.get):
         return frame.to_memory()
 
 

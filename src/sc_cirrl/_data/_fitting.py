@@ -20,7 +20,7 @@ from sc_cirrl._data._screen import as_list
 from sc_cirrl._data._screening import SMALL_PANEL, screen_genes
 from sc_cirrl._data._split import Split
 from sc_cirrl._data._stream import Chunker, Crowding, Stream, Thinning, read_ahead
-from sc_cirrl._utils._arrays import column_scale, leading_axes
+from sc_cirrl._utils._arrays import column_scale, principal_axes
 from sc_cirrl._utils._cells import Cells
 from sc_cirrl._utils._cluster import one_blas_thread
 from sc_cirrl._utils._messages import listing, logger
@@ -120,7 +120,7 @@ def _split(problem: Problem, sample: Sample, predictors: Normaliser, is_held: np
     if not problem.has_many_guides:
         return Split.by_label(problem.labels, sample.group, sample.is_usable, is_held, min_cells, seed)
     variable, x = _most_variable(predictors, sample.survey, SMALL_PANEL)
-    axes = leading_axes(x - x.mean(axis=0), min(32, x.shape[1]))[1].astype(np.float32)
+    axes = principal_axes(np.atleast_2d(np.cov(x.T)), 32)[1].astype(np.float32)
     state = np.vstack(list(sample.matrix.map(partial(_projected, variable, axes), problem.cells[sample.rows])))
     state = (state - state.mean(axis=0)) / column_scale(state.var(axis=0))
     return Split.by_strongest_target(problem.labels, sample.group, sample.rows, state, min_cells, seed)

@@ -15,8 +15,8 @@ from sc_cirrl._data._screen import Screen, as_list
 from sc_cirrl._utils._messages import listing, logger, suggestion
 
 #: What other tools write for a cell without a guide, beside the spellings of a missing value.
-MISSING = {"", "nan", "NaN", "None", "<NA>", "*"}
-UNASSIGNED = MISSING | {"Negative", "negative", "Ignore", "unassigned", "Unassigned"}
+_MISSING = {"", "nan", "NaN", "None", "<NA>", "*"}
+UNASSIGNED = _MISSING | {"Negative", "negative", "Ignore", "unassigned", "Unassigned"}
 _USUAL_CONTROLS = {"nontargeting", "nt", "ntc", "ctrl", "control", "dmso", "vehicle"}
 _LIKE_A_CONTROL = re.compile(
     "intergenic|safe.?(harbo|target)|scrambl|no[nt]?.?target|control|untreated|vehicle|luciferase|no.?site"
@@ -62,11 +62,19 @@ def _sorted_codes(text: Sequence[str] | np.ndarray) -> tuple[np.ndarray, np.ndar
     return np.array([position[name] for name in text], np.intp), np.array(names, dtype=object)
 
 
-def factorise(values: pd.Series) -> tuple[np.ndarray, np.ndarray]:
+def _factorise(values: pd.Series) -> tuple[np.ndarray, np.ndarray]:
     """Each cell's code, and the sorted labels that occur. Missing values are the label "nan"."""
     codes, uniques = pd.factorize(values, use_na_sentinel=False)
     merged, labels = _sorted_codes([spell(label) for label in np.asarray(uniques, dtype=object)])
     return merged[codes], labels
+
+
+def groups_in(screen: Screen, key: str, argument: str, is_needed: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each cell's code in a column of batches, cultures or wells, and their names. The cells marked must have one."""
+    codes, names = _factorise(screen.obs(key, argument))
+    if n_missing := np.isin(names, list(_MISSING))[codes[is_needed]].sum():
+        raise ValueError(f"{n_missing:,} cells have no value of {argument}={key!r}. Label them or drop them.")
+    return codes, names
 
 
 def incidence(rows: Any, columns: Any, shape: tuple[int, int]) -> sparse.csr_array:
@@ -185,10 +193,10 @@ class Labelling:
 
     def parse(self, labels: pd.Series, targets: pd.Series | None = None) -> Labels:
         """Read each cell's label, and its targets if they are in a column of their own."""
-        codes, names = factorise(labels)
-        target_codes, target_names = (codes, names) if targets is None else factorise(targets)
+        codes, names = _factorise(labels)
+        target_codes, target_names = (codes, names) if targets is None else _factorise(targets)
         # From here on, a row is a pair of a label and a target that occurs.
-        pairs, pair_codes = np.unique(codes * len(target_names) + target_codes, return_inverse=True)
+        pair_codes, pairs = pd.factorize(codes * len(target_names) + target_codes)
         label = pd.Index(names[pairs // max(len(target_names), 1)], dtype=object)
         target = pd.Index(target_names[pairs % max(len(target_names), 1)], dtype=object)
         has_target = ~target.isin(UNASSIGNED) | target.isin(self.control)

@@ -13,6 +13,7 @@ from scipy import sparse
 
 from sc_cirrl._data._blocks import Annotations, Block, as_float32, csr, stack
 from sc_cirrl._data._files import (
+    CSR_PARTS,
     OpenCsr,
     canonical,
     check_pointers,
@@ -23,7 +24,7 @@ from sc_cirrl._data._files import (
     read_rows,
     refuse_lost_chunks,
 )
-from sc_cirrl._utils._cluster import n_threads, run_on_threads, run_tasks
+from sc_cirrl._utils._cluster import run_on_threads, run_tasks
 from sc_cirrl._utils._memory import require_memory
 from sc_cirrl._utils._messages import progress_bar
 
@@ -188,12 +189,16 @@ class Matrix:
         # Any rows of an array in memory are cheap to gather, so its blocks are full however few cells are wanted.
         number = (np.arange(len(positions)) if self._is_array else positions) // self.block_rows
         edges = [*np.flatnonzero(np.diff(number, prepend=-1)), len(positions)]
-        tasks = ((function, cells[a:b], self.is_sound, *self._cut(positions[a:b])) for a, b in pairwise(edges))
         if self.client is not None:
+            tasks = ((function, cells[a:b], self.is_sound, *self._cut(positions[a:b])) for a, b in pairwise(edges))
             results = run_tasks(_apply, tasks, self.client)
-        else:
-            results = run_on_threads(_apply, tasks, max(1, min(n_threads(), len(edges) - 1)))
+        else:  # each thread reads its own blocks, while they are still in its cache
+            spans = [(function, cells, positions, slice(a, b)) for a, b in pairwise(edges)]
+            results = run_on_threads(self._read_and_apply, spans)
         return iter(progress_bar(results, "reading", len(edges) - 1))
+
+    def _read_and_apply(self, function: Callable, cells: Annotations, positions: np.ndarray, some: slice) -> Any:
+        return _apply(function, cells[some], self.is_sound, *self._cut(positions[some]))
 
     def read(self, cells: Annotations) -> Block:
         """A few cells, as one block."""
@@ -214,7 +219,7 @@ class Matrix:
         if wanted is not None and (self._is_array or (is_flat_file and 4 * len(positions) < stop - start)):
             return self.array[positions], None
         if sparse.issparse(self.array):
-            parts = {name: getattr(self.array, name) for name in ("data", "indices", "indptr")}
+            parts = {name: getattr(self.array, name) for name in CSR_PARTS}
             return read_rows(parts, start, stop, self.n_columns), None
         piece = self.array[start:stop]
         must_read_here = self.client is not None and not self.travels

@@ -8,7 +8,6 @@ from sc_cirrl._data._blocks import (
     Annotations,
     Block,
     dense,
-    dense_with_totals,
     refuse_values,
     row_totals,
     scale_rows,
@@ -16,6 +15,7 @@ from sc_cirrl._data._blocks import (
 )
 from sc_cirrl._data._genes import Survey
 from sc_cirrl._data._scales import Scale, least_positive
+from sc_cirrl._utils._arrays import some_columns
 
 
 @dataclass(frozen=True)
@@ -115,9 +115,12 @@ class Normaliser:
     def _sum(self, block: Block, genes: np.ndarray) -> np.ndarray:
         columns = self.columns[genes]
         if self.stored.is_straight:
-            totals = row_totals(block, columns)
+            # Whole numbers add up exactly in float32, in any order.
+            totals = row_totals(block, columns, np.float32 if self.stored.curve == "counts" else np.float64)
         else:
-            totals = row_totals(self.stored[genes].undo(take_columns(block, columns)), np.arange(len(genes)))
+            totals = row_totals(
+                self.stored[genes].undo(take_columns(block, columns, may_pad=True)), np.arange(len(genes))
+            )
         if not np.isfinite(totals).all():
             refuse_values(take_columns(block, columns), self.names[genes])
             raise ValueError("The model was fitted on log values, but some of these are too large to be logs.")
@@ -156,16 +159,9 @@ class Normaliser:
 
     def predictors(self, cells: Annotations, block: Block) -> tuple[Block, np.ndarray | None]:
         """The normalised genes, dense or sparse, and the depth that they were divided by."""
-        read, depth = self.columns[: self.n_read], None
-        if isinstance(block, np.ndarray) or len(cells) * self.n_read > 3 * block.nnz:
-            values = take_columns(block, read)
-        else:
-            values, totals = dense_with_totals(block, read, self.columns[self.share > 0])
-            if self.stored.curve == "counts" and self.share.any() and 0 <= totals.min() <= totals.max() < 2**24:
-                depth = totals[:, None] / self.share.sum()
+        values = take_columns(block, self.columns[: self.n_read], may_pad=True)
         refuse_values(values, self.names, negative=self._refuses_negatives)
-        if depth is None and self.target_depth is not None:
-            depth = self.depth(cells, block)
+        depth = None if self.target_depth is None else self.depth(cells, block)
         return self._normalised(values, depth), None if depth is None else depth[:, 0]
 
     def responses(self, cells: Annotations, block: Block) -> np.ndarray:
@@ -211,14 +207,12 @@ class DepthSummary:
         return replace(self, genes=(np.cumsum(is_present) - 1)[self.genes[is_present[self.genes]]])
 
     def __call__(self, x: np.ndarray, divisor: np.ndarray | None) -> np.ndarray:
-        are_first = len(self.genes) and self.genes[-1] == len(self.genes) - 1
-        x = x[:, : len(self.genes)] if are_first else x.take(self.genes, axis=1)
+        x = some_columns(x, self.genes)
         if self.source == "divisor" and divisor is not None:
             log_depth = np.log1p(divisor)
         elif self.source == "unit":
             log_depth = -np.log(np.clip(self.scale.linear(least_positive(x)[:, None])[:, 0], 1e-3, 1e6))
         else:
             log_depth = np.log1p(np.clip(self.scale.linear(x).sum(axis=1), 0, 1e12))
-        return np.column_stack([log_depth, (x != 0).sum(axis=1, dtype=np.int32) / x.shape[1], x.mean(axis=1)]).astype(
-            np.float32
-        )
+        n_detected, sums = (x != 0).sum(axis=1, dtype=np.int32), x @ np.ones(x.shape[1], x.dtype)
+        return np.column_stack([log_depth, n_detected / x.shape[1], sums / x.shape[1]]).astype(np.float32)

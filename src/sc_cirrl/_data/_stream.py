@@ -12,7 +12,7 @@ from scipy import sparse
 from sc_cirrl._data._batches import Levels
 from sc_cirrl._data._blocks import Annotations, Block, dense, take_columns
 from sc_cirrl._data._genes import Survey
-from sc_cirrl._data._labels import MISSING, factorise
+from sc_cirrl._data._labels import groups_in
 from sc_cirrl._data._matrix import Matrix
 from sc_cirrl._data._normaliser import DepthSummary, Normaliser
 from sc_cirrl._data._scales import Scale
@@ -39,8 +39,8 @@ class Chunk:
     y_offset: np.ndarray
     #: False for a cell without counts or outside `mask_obs`.
     is_usable: np.ndarray
-    #: The variance of `y_offset`, if some batch's level is not known well.
-    added_variance: np.ndarray | None = None
+    #: The variance of `y_offset`, where a batch's level is not known well.
+    added_variance: np.ndarray
     #: (cells, responses): what is no change of the response. For an antibody, the median log count of its panel's
     #: others; for a gene, see `Crowding`.
     background: np.ndarray | None = None
@@ -58,9 +58,7 @@ def _read_batches(screen: Screen, keys: list[str], is_selected: np.ndarray) -> p
     """With several columns, each combination that occurs is a batch."""
     codes, names = np.zeros(len(is_selected), np.intp), np.array([""], dtype=object)
     for i, key in enumerate(keys):
-        own, labels = factorise(screen.obs(key, "batch_key"))
-        if n_missing := np.isin(labels, list(MISSING))[own[is_selected]].sum():
-            raise ValueError(f"{n_missing:,} cells have no batch in {key!r}. Label them or drop them.")
+        own, labels = groups_in(screen, key, "batch_key", is_selected)
         pairs, codes = np.unique(codes * len(labels) + own, return_inverse=True)
         names = names[pairs // len(labels)] + (" / " if i else "") + labels[pairs % len(labels)]
     return pd.Categorical.from_codes(codes, pd.Index(names, dtype=object))
@@ -89,9 +87,9 @@ def has_counts(genes: np.ndarray, cells: Annotations, block: Block) -> np.ndarra
     else:
         is_cleared = np.diff(block.indptr) > 0
         first = block.indptr[:-1][is_cleared]
-        is_cleared[is_cleared] = np.isin(block.indices[first], genes) & (block.data[first] != 0)
+        is_cleared[is_cleared] = np.isin(block.indices[first], genes, kind="table") & (block.data[first] != 0)
     if len(suspects := np.flatnonzero(~is_cleared)):
-        is_counted[suspects] &= (abs(take_columns(block[suspects], genes)) > 0).sum(axis=1) > 0
+        is_counted[suspects] &= dense(take_columns(block[suspects], genes)).any(axis=1)
     return is_counted
 
 
@@ -152,10 +150,10 @@ class Chunker:
         y[~cells.is_selected] = np.nan
         if self.is_unmeasured is not None:
             y[self.is_unmeasured[cells.batch] & (y == 0)] = np.nan
-        offset, error = np.zeros(y.shape), None
+        offset = error = np.zeros(y.shape, np.float32)
         if (levels := self.levels) is not None:
             x -= levels.x[cells.batch]
-            offset, error = levels.y[cells.batch], levels.y_error[cells.batch] if levels.y_error.any() else None
+            offset, error = levels.y[cells.batch], levels.y_error[cells.batch]
         if self.is_present is not None:
             present, x = x, np.zeros((len(x), len(self.is_present)), np.float32)
             x[:, self.is_present] = present

@@ -11,10 +11,15 @@ import numpy as np
 from sc_cirrl._comparison import Contrast
 from sc_cirrl._effects._errors import IS_ORDINARY, UNKNOWN, Errors, Estimate, Forecast, fitted_scale
 from sc_cirrl._effects._process import STRETCH_SD
+from sc_cirrl._utils._arrays import group_moments, group_sums
 
 _N_ROUNDS = 3
 #: A search for direct effects allows for this many times as many, or they would pass for large ordinary errors.
 _DIRECT_ODDS = 3
+#: The share of a cell's residual variance by which the response's level may differ between screens that look alike.
+_LEVEL_SHARE = 0.05
+#: A forecast that misses a perturbation's mean also misses its cells' differences, by this share of that square.
+_OWN_SLOPES = 1 / 3
 
 
 @dataclass(frozen=True)
@@ -33,6 +38,19 @@ class Misses:
         of_reference = residual.variance - np.where(is_measured, residual.own_variance, 0)
         level_variance = np.where(is_measured.any(axis=0), np.maximum(of_reference.min(axis=0), 0), 0)
         return cls(blind.shift + residual.shift - forecast.value, residual.variance - level_variance, level_variance)
+
+    @classmethod
+    def of_cells(
+        cls, residuals: np.ndarray, group: np.ndarray, forecast: Forecast, level_variance: np.ndarray
+    ) -> "Misses":
+        """Without a reference, from (cells, responses). They count as varying by no less than training cells did."""
+        is_known = ~np.isnan(residuals)
+        known, n_groups = np.where(is_known, residuals, 0), len(forecast.value)
+        sizes, sums, squares = (group_sums(part, group, n_groups) for part in (1.0 * is_known, known, known**2))
+        mean = sums / np.maximum(sizes, 1)
+        variance = np.maximum((squares - sums * mean) / np.maximum(sizes - 1, 1), forecast.cell_variance)
+        noise = np.where(sizes > 0, variance / np.maximum(sizes, 1), np.inf)
+        return cls(mean, noise, level_variance + _LEVEL_SHARE * forecast.cell_variance)
 
 
 def _shared(misses: Misses, forecast: np.ndarray, errors: Errors) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -85,6 +103,22 @@ class Posterior:
         variances = trust**2 * noise + (1 - trust) ** 2 * prior.variances + ((trust - mean_trust) * left) ** 2
         correction = is_measured * stretch + mean_trust * left
         return cls(correction, replace(noisy, variances=variances), mean_trust, level, noise)
+
+    @property
+    def mean_square(self) -> np.ndarray:
+        """Of the forecast's error."""
+        return self.correction**2 + self.errors.mean(self.errors.variances)
+
+
+def own_slopes(features: np.ndarray, residuals: np.ndarray, group: np.ndarray, missed: np.ndarray) -> np.ndarray:
+    """What each group's ridge regression of its known residuals adds to its cells, for one response.
+
+    `features` are centred in each group, and `missed` is its `Posterior.mean_square` over a cell's variance.
+    """
+    rows, prior = np.flatnonzero(~np.isnan(residuals)), _OWN_SLOPES * missed[:, None, None]
+    sums = prior * group_moments(np.column_stack([features[rows], residuals[rows]]), group[rows], len(missed))
+    slopes = np.linalg.solve(sums[:, :-1, :-1] + np.eye(features.shape[1]), sums[:, :-1, -1:])
+    return np.einsum("ij,ij->i", features, slopes[group, :, 0])
 
 
 def best_estimate(forecast: Forecast, blind: Contrast, observed: Contrast, residual: Contrast) -> Estimate:

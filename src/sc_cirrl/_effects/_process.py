@@ -20,6 +20,8 @@ _SHARPNESS = 4
 #: The variance of a perturbation's own miss, beside 1 for what a typical shift shares with those like it: in any
 #: perturbation, and in proportion to its shift's length.
 _OWN_MISS, _OWN_MISS_BY_SHIFT = 0.25, 0.1
+#: The variance of the miss that all share, as when any guide differs from the controls' in ways that no gene shows.
+_COMMON_MISS = 0.1
 #: A miss of an eighth of a cell's standard deviation is always expected, and is the first guess of the others' unit.
 _USUAL_MISS = (1 / 8) ** 2
 #: The share by which a regularised predictor makes all of a response's effects too small: its prior mean and spread.
@@ -92,8 +94,9 @@ class Process:
     def _rows(self, readouts: np.ndarray, predicted: np.ndarray) -> _Rows:
         length, landmarks, to_features = self._basis
         patterns = self.model.readouts.as_patterns(readouts) / length
-        features = _kernel(patterns, landmarks) @ to_features
-        total = _OWN_MISS + (1 + _OWN_MISS_BY_SHIFT) * np.linalg.norm(patterns, axis=1, keepdims=True)
+        common = np.full(len(patterns), np.sqrt(_COMMON_MISS))
+        features = np.column_stack([_kernel(patterns, landmarks) @ to_features, common])
+        total = _COMMON_MISS + _OWN_MISS + (1 + _OWN_MISS_BY_SHIFT) * np.linalg.norm(patterns, axis=1, keepdims=True)
         understated = self.model.readouts.understated(readouts, self.model.slopes)
         predicted = (1 + _SLOPE) * predicted
         alone = total - (features**2).sum(axis=1, keepdims=True)

@@ -4,10 +4,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from sc_cirrl._comparison import Design
 from sc_cirrl._effects._errors import UNKNOWN
 from sc_cirrl._utils._arrays import group_means, principal_axes
 
-_MAX_READOUTS, _MAX_PROGRAMS, _MAX_PATTERNS = 64, 32, 16
+_MAX_READOUTS, _MAX_PROGRAMS, _MAX_PATTERNS, _N_RANDOM = 64, 32, 16, 16
 #: Added to each gene's noise, as a share of the mean, so that switching on a silent gene is no endless distance.
 _NOISE_FLOOR = 0.02
 #: A gene's own variance is mostly counting noise, which averages out. This share of it is real.
@@ -46,7 +47,7 @@ def choose_axes(x: np.ndarray, env: np.ndarray, loadings: np.ndarray, own_varian
     chosen = np.hstack([programs, patterns[:, np.sqrt(squares) > np.sqrt(z.shape).sum()]])  # the edge of pure noise
 
     n_left = len(noise_sd) - chosen.shape[1]
-    n_random = max(min(n_left, _MAX_READOUTS - chosen.shape[1]), 0)
+    n_random = max(n_left, 0) if len(noise_sd) <= _MAX_READOUTS else _N_RANDOM
     axes = np.linalg.qr(np.hstack([chosen, np.random.default_rng(0).standard_normal((len(noise_sd), n_random))]))[0]
     axes[:, chosen.shape[1] :] *= np.sqrt(max(n_left, 1) / max(n_random, 1))
     return (axes / noise_sd[:, None]).astype(np.float32)
@@ -74,11 +75,23 @@ class Readouts:
         """The variances of shifts that have `noise` times those of one cell, which may be noisier than in training."""
         return np.outer(np.minimum(noise, UNKNOWN), np.maximum(self.signal + self.noise, cell_variance))
 
+    def sampling_in(self, design: Design, summary: np.ndarray, coef: np.ndarray, noise: np.ndarray) -> np.ndarray:
+        """The same for the perturbations of `coef = design.fit(summary)`.
+
+        They are larger where a perturbation's own cells scatter more than the others, as shallow ones do.
+        """
+        of_cell = (design.within(summary, coef) ** 2).sum(axis=0) / max(len(design.some_cells), 1)
+        scatter = design.scatter(summary, coef, 1 / self.sampling(np.ones(1), of_cell)[0] / len(of_cell))
+        return self.sampling(noise * np.maximum(scatter, 1), of_cell)
+
     def slopes(self, z: np.ndarray, y: np.ndarray) -> np.ndarray:
         """(read-outs, responses): the regression on the programs, of cells that are centred within perturbations."""
         slopes, is_program = np.zeros((z.shape[1], y.shape[1])), self.signal > 0
         z = z[:, is_program]
-        slopes[is_program] = np.linalg.solve(z.T @ z + np.eye(z.shape[1]), z.T @ y)
+        gram = z.T @ z
+        # A read-out of rare genes varies less than its noise allows for, and would get a wild slope.
+        np.fill_diagonal(gram, np.maximum(np.diag(gram), len(z) * (self.signal + self.noise)[is_program]))
+        slopes[is_program] = np.linalg.solve(gram, z.T @ y)
         return slopes
 
     def denoised(self, shifts: np.ndarray, variances: np.ndarray) -> np.ndarray:

@@ -7,6 +7,7 @@ import pandas as pd
 from scipy import sparse
 
 from sc_cirrl._effects._readouts import Readouts
+from sc_cirrl._head import linear_by_fit
 
 #: A shift is unlike anything in training if its unexplored part has this squared length, in a cell's standard
 #: deviations. A response then gets this many times a cell's variance for each factor of e beyond it.
@@ -35,11 +36,8 @@ class Trained:
 
     def predicted(self, coef: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """By the models that never saw each, and by those that did, for heads of (fits, latents + 1, responses)."""
-        blind = np.empty(self.score.shape)
-        for fold in np.unique(self.fold):
-            rows = self.fold == fold
-            blind[rows] = self.latents[rows] @ coef[fold, :-1] + self.left_out_score[rows] * coef[fold, -1]
-        return blind, self.latents @ coef[-1, :-1] + self.score * coef[-1, -1]
+        blind = linear_by_fit(coef, self.fold, self.latents, self.left_out_score)
+        return blind, linear_by_fit(coef, np.full(len(self.fold), -1), self.latents, self.score)
 
     def overlap(self, targets: sparse.csr_array, target_names: np.ndarray) -> sparse.csr_array:
         """(others, training perturbations): the squared cosine of their sets of targets, from (others, targets)."""

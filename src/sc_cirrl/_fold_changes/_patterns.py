@@ -66,7 +66,7 @@ def gene_variances(covariances: np.ndarray, patterns: np.ndarray) -> np.ndarray:
 
 
 @dataclass(frozen=True)
-class Regression:
+class PatternFit:
     """Some perturbations' weighted regressions on the patterns, of which the first are programs and so also noise.
 
     Along `axes` the real strengths are independent a posteriori, whatever the scale of their prior.
@@ -84,7 +84,7 @@ class Regression:
     @classmethod
     def of(
         cls, change: np.ndarray, weights: np.ndarray, patterns: np.ndarray, k: int, noise: np.ndarray
-    ) -> "Regression":
+    ) -> "PatternFit":
         """Along each of the first `k` patterns, each perturbation's mean has the variance `noise`."""
         size = patterns.shape[1]
         gram, (i, j) = np.empty((len(change), size, size)), np.triu_indices(size)

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from sc_cirrl._comparison import Design
+from sc_cirrl._comparison import MIN_TESTED_CELLS, Design, adjusted, pvalue_of_differing
 from sc_cirrl._fold_changes._patterns import extend_programs
-from sc_cirrl._utils._cluster import in_blocks
+from sc_cirrl._utils._cluster import in_slices
 
 #: A mean over the controls' spread is skewed one way, and over its own spread twice as far the other way. With this
 #: share of its own variance the skewness cancels, and one odd cell cannot move a group by two standard errors.
@@ -164,12 +164,12 @@ class _Comparison:
         of_sum = self.design.solve(1.0 * (np.arange(self.design.terms.shape[1]) < n)[:, None])[:n].sum()
         return float(np.clip((of_sum - self.design.noise.sum()) / (n * (n - 1)), 0, least)) if n > 1 else least
 
-    def compare(self, columns: np.ndarray) -> np.ndarray:
+    def compare(self, genes: slice) -> np.ndarray:
         """Returns three sums over these genes for each perturbation.
 
         They are its cells' scatter, what that should be, and its variance between replicates over that of a cell.
         """
-        genes, n, design = slice(columns[0], columns[-1] + 1), len(self.total), self.design
+        n, design = len(self.total), self.design
         counts, squares = self.totals[:-1, genes].real.copy(), self.totals[: n + 1, genes].imag.copy()
         coef = design.solve(counts.astype(float))
         mean = np.where(counts[n] > 0, counts[n], 1) / self.all_total
@@ -223,7 +223,7 @@ def observe(design: Design, sums: Sums, depth: np.ndarray, latents: np.ndarray, 
     """Compare the rates by `design`, in which every perturbation has some depth. `latents` is (cells, latents)."""
     rates = _Comparison(design, sums, np.where(design.is_used, depth, 0), are_counts)
     is_detected, step = sums.totals[design.n_perturbations].real > 0, max(_PAIRS_AT_ONCE // len(sums.totals), 16)
-    scatter, if_observed, between = np.sum(list(in_blocks(rates.compare, np.arange(len(is_detected)), step)), axis=0)
+    scatter, if_observed, between = np.sum(list(in_slices(rates.compare, len(is_detected), step)), axis=0)
     if not are_counts:  # normalising hid the depth, but shallow cells still scatter more in all genes
         rates.null_variance *= np.maximum(scatter / np.maximum(if_observed, 1e-30), 1)[:, None]
 
@@ -244,3 +244,17 @@ def observe(design: Design, sums: Sums, depth: np.ndarray, latents: np.ndarray, 
         common_noise=rates.common() * rates.all_weighted + float(between.min()) / 2,
         programs=extend_programs(rates.sample, sampled - sampled.mean(axis=0)),
     )
+
+
+def padj_differs(contexts: list[Observed], rows: list[np.ndarray], n_cells: list[np.ndarray]) -> np.ndarray:
+    """For the contexts' stacked rows: is the observed change the same in all? Adjusted over all pairs."""
+    shape = (len(contexts), len(n_cells[0]), len(contexts[0].rate))
+    changes, variances = np.zeros(shape, np.float32), np.full(shape, np.inf, np.float32)
+    for i, observed in enumerate(contexts):
+        changes[i, rows[i]] = observed.change
+        variances[i, rows[i]] = np.where(
+            observed.is_detected, np.fmax(observed.variance, observed.null_variance), np.inf
+        )
+        variances[i, n_cells[i] < MIN_TESTED_CELLS] = np.inf
+    pvalues = [pvalue_of_differing(changes[:, i], variances[:, i].astype(float)) for i in range(shape[1])]
+    return adjusted(np.ravel(pvalues)).astype(np.float32).reshape(shape[1:])[np.concatenate(rows)]

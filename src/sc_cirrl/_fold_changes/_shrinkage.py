@@ -17,10 +17,10 @@ from scipy import sparse
 from scipy.special import ndtr
 
 from sc_cirrl._comparison import adjusted
-from sc_cirrl._fold_changes._patterns import Regression, gene_variances, own_share, shared_weights
+from sc_cirrl._fold_changes._patterns import PatternFit, gene_variances, own_share, shared_weights
 from sc_cirrl._fold_changes._priors import SCALES, direct_likelihood, direct_posterior, scale_posterior
 from sc_cirrl._fold_changes._rates import Observed
-from sc_cirrl._utils._cluster import n_threads, run_on_threads
+from sc_cirrl._utils._cluster import run_on_threads
 
 #: A hit's `padj` is below this, and so its 90% interval leaves out 0.
 FDR, _Z90 = 0.05, 1.6448536269514722
@@ -38,7 +38,7 @@ Scales = tuple[np.ndarray, np.ndarray]
 class _Block:
     """Every so-manyth perturbation, in units of the genes' spread. Its arrays are views of the whole table's."""
 
-    regression: Regression
+    regression: PatternFit
     #: (perturbations, SCALES): the posterior of the strengths' scale.
     strength_scales: np.ndarray
     real_share: np.ndarray
@@ -68,7 +68,7 @@ class _Block:
         change, programs = self.change(), self.observed.programs
         self.variance[:] = np.maximum(self.noise() * own_share(programs), (change / _MAX_Z) ** 2)
         weights, noise = self.is_evidence() / self.variance, self.observed.noise[self.rows]
-        self.regression = Regression.of(change, weights, patterns, programs.shape[1], noise)
+        self.regression = PatternFit.of(change, weights, patterns, programs.shape[1], noise)
         return self.regression.log_likelihood()
 
     def subtract(self, strength_scales: np.ndarray) -> None:
@@ -97,7 +97,7 @@ class _Block:
 
 
 def _each(function: Callable[[_Block], Any], blocks: list[_Block]) -> list[Any]:
-    return list(run_on_threads(function, ((block,) for block in blocks), n_threads()))
+    return list(run_on_threads(function, [(block,) for block in blocks]))
 
 
 def _by_row(parts: list[np.ndarray]) -> np.ndarray:

@@ -2,21 +2,5 @@
 
 from sc_cirrl._head._calibration import Calibration, check_level, conformal_bound, excess_error, stand_in_ratio
 from sc_cirrl._head._drig import GAMMAS, Drig, check_gamma
-from sc_cirrl._head._head import NEGLIGIBLE_GAIN, Head, clearly_best
+from sc_cirrl._head._head import NEGLIGIBLE_GAIN, Head, clearly_best, linear_by_fit, stacked_coef
 from sc_cirrl._head._regression import Regression, environment_sums
-
-__all__ = [
-    "GAMMAS",
-    "NEGLIGIBLE_GAIN",
-    "Calibration",
-    "Drig",
-    "Head",
-    "Regression",
-    "check_gamma",
-    "check_level",
-    "clearly_best",
-    "conformal_bound",
-    "environment_sums",
-    "excess_error",
-    "stand_in_ratio",
-]

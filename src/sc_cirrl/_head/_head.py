@@ -95,13 +95,13 @@ class Head:
     def intercept_by_fit(self) -> np.ndarray:
         return self.centring_by_fit + self.is_default * self.default_level
 
-    @property
+    @cached_property
     def coef(self) -> np.ndarray:
-        return self.coef_by_fit[-1]
+        return self.default_coef[-1] if self.is_default else Drig(*self.moments[-1]).coef(self.gamma)
 
     @property
     def intercept(self) -> float:
-        return float(self.intercept_by_fit[-1])
+        return float(self.origin[-1] - self.coef @ self.origin[:-1] + self.is_default * self.default_level[-1])
 
     @property
     def is_trained(self) -> np.ndarray:
@@ -156,6 +156,27 @@ class Head:
         by_chance = (1 + np.sqrt(len(spread) / sums[:, :1, :1])) ** 2
         excess = axes.T @ about(self.origin[:-1], sums / sums[:, :1, :1]) @ axes - by_chance * np.eye(len(spread))
         return np.linalg.eigvalsh(excess / np.outer(spread, spread)).max(1, initial=0)
+
+
+def stacked_coef(heads: list[Head]) -> np.ndarray:
+    """(fits, latents + 1, responses)."""
+    for head in heads:
+        if not np.isfinite(head.coef_by_fit).all():
+            raise ValueError(
+                f"γ = {head.gamma:g} is unstable once perturbations are left out. Lower it with `set_gamma`."
+            )
+    return np.stack([head.coef_by_fit for head in heads], axis=2)
+
+
+def linear_by_fit(coef: np.ndarray, fit: np.ndarray, latents: np.ndarray, score: np.ndarray) -> np.ndarray:
+    """(rows, responses): each row under its own `fit` of `stacked_coef`, without an intercept."""
+    found = np.empty(score.shape)
+    for number in np.unique(fit):
+        rows = np.flatnonzero(fit == number)
+        found[rows] = score[rows] * coef[number, -1]
+        if coef[number, :-1].any():  # the default head has only the score
+            found[rows] += latents[rows] @ coef[number, :-1]
+    return found
 
 
 def mean_by_target(values: np.ndarray, target: np.ndarray, n_cells: np.ndarray) -> np.ndarray:

@@ -26,21 +26,21 @@ def environment_sums(
     """For each response, every environment's sums of products of (1, latents, score, response) where it is known."""
 
     def design(rows: np.ndarray) -> np.ndarray:
-        return np.column_stack([np.ones(len(rows)), latents[rows]])
+        return np.column_stack([np.ones(len(rows)), latents.take(rows, axis=0)])
 
     groups, size = members(env, n_envs), 1 + latents.shape[1]
-    of_all = np.array([(own := design(rows)).T @ own for rows in groups])
+    of_all = np.empty((n_envs, size, size))
     for start in range(0, y.shape[1], _RESPONSES_AT_ONCE):
         some = slice(start, start + _RESPONSES_AT_ONCE)
         is_known = ~np.isnan(y[:, some].T)
         last_rows = np.zeros((len(is_known), n_envs, 2, size + 2))
         for i, rows in enumerate(groups):
             pair = np.stack([score[rows, some].T, y[rows, some].T], axis=1, dtype=float)
-            pair = np.where(is_known[:, None, rows], pair, 0)
-            last_rows[:, i] = np.concatenate([pair @ design(rows), pair @ pair.mT], axis=2)
+            pair, own = np.where(is_known[:, None, rows], pair, 0), design(rows)
+            of_all[i], last_rows[:, i] = own.T @ own, np.concatenate([pair @ own, pair @ pair.mT], axis=2)
         for known, last in zip(is_known, last_rows, strict=True):
             # The latents' own products are summed over the known cells or the missing ones, whichever are fewer.
-            is_mostly_known = known.mean() > 0.5
+            is_mostly_known = 2 * known.sum() > len(known)
             fewer = np.flatnonzero((known != is_mostly_known) & (env >= 0))
             of_fewer = group_moments(design(fewer), env[fewer], n_envs) if len(fewer) else np.zeros((1, 1, 1))
             sums = np.empty((n_envs, size + 2, size + 2))

@@ -3,5 +3,3 @@
 from sc_cirrl._latents._decoder import Decoder
 from sc_cirrl._latents._learn import learn_representation
 from sc_cirrl._latents._representation import ENCODERS, MAX_LATENTS, Encoder, Gaussians, Representation
-
-__all__ = ["ENCODERS", "MAX_LATENTS", "Decoder", "Encoder", "Gaussians", "Representation", "learn_representation"]

@@ -8,11 +8,11 @@ from scipy import sparse
 from scipy.special import chdtrc, ndtri
 
 from sc_cirrl._comparison import Design, adjusted, compare
-from sc_cirrl._latents._decoder import N_SPARE, Decoder, some_cells
+from sc_cirrl._latents._decoder import Decoder, some_cells
 from sc_cirrl._latents._map import HIT
 from sc_cirrl._latents._representation import MAX_LATENTS, Gaussians, LinearEncoder, Representation
 from sc_cirrl._latents._training import Objective, train
-from sc_cirrl._utils._arrays import group_means, members, principal_axes
+from sc_cirrl._utils._arrays import group_means, members, principal_axes, some_columns
 from sc_cirrl._utils._cells import Cells
 
 #: A depth this many standard deviations from the median is a misreading, or too rare to extrapolate to.
@@ -24,6 +24,8 @@ _EVIDENCE_LEVEL = 0.001
 #: α weighs the perturbations against the cells in the start as it does in equation 4. At 0 the start is PCA.
 _EMPHASIS_PER_ALPHA = 400
 _MIN_AUTO_LATENTS = 2
+#: Equation 4 may draw on this many programs beyond the latents.
+_N_SPARE = 16
 
 
 @dataclass(frozen=True)
@@ -117,7 +119,7 @@ def _moved_by_depth(trend: _DepthTrend, genes: np.ndarray, axes: Axes) -> np.nda
 
 
 @dataclass(frozen=True)
-class Evidence:
+class _Guidance:
     """What the labels may tell the encoder.
 
     Only a shift that is far beyond chance shapes it, and the controls' mean does not. Other perturbations then look no
@@ -132,7 +134,7 @@ class Evidence:
     noise: np.ndarray
 
     @classmethod
-    def of(cls, x: np.ndarray, cells: Cells, is_own: np.ndarray, axes: Axes, of_depth: np.ndarray) -> "Evidence":
+    def of(cls, x: np.ndarray, cells: Cells, is_own: np.ndarray, axes: Axes, of_depth: np.ndarray) -> "_Guidance":
         """`is_own` is (environments, genes), and `of_depth` has the directions in which depth may move cells."""
         n_cells, sizes = len(x), np.bincount(cells.env, minlength=cells.n_envs).clip(min=1)
         carries = sparse.csr_array((np.ones(n_cells), cells.env, np.arange(n_cells + 1)), (n_cells, cells.n_envs))
@@ -185,7 +187,7 @@ class _Start:
         squared_lengths = np.maximum((means**2).sum(1) - noise * axes.variance.sum(), 0)
         weights = _EMPHASIS_PER_ALPHA * alpha / max(len(means), 1) / np.sqrt(1 + squared_lengths)
         between, of_noise = (means.T * weights) @ means, axes.variance * (weights @ noise)
-        importance, vectors = principal_axes(between + np.diag(axes.strength - of_noise), MAX_LATENTS + N_SPARE)
+        importance, vectors = principal_axes(between + np.diag(axes.strength - of_noise), MAX_LATENTS + _N_SPARE)
         weight, squares = axes.weight @ vectors, vectors**2
 
         # Searching many directions finds some that look strong by chance, in independent genes and in null shifts.
@@ -221,14 +223,14 @@ def fit_autoencoder(
 ) -> Representation:
     """Learn latents that describe the cells and tell the perturbations apart. They never see the response."""
     trend = _DepthTrend.of(cells)
-    x = _centre_batches(trend.residuals(cells.with_genes(latent_genes).x, slice(None), latent_genes), cells.batch)
+    x = _centre_batches(trend.residuals(some_columns(cells.x, latent_genes), slice(None), latent_genes), cells.batch)
     axes = Axes.of(x, rng)
-    evidence = Evidence.of(x, cells, is_own, axes, _moved_by_depth(trend, latent_genes, axes))
-    start = _Start.of(axes, evidence.means, evidence.noise, alpha)
+    guidance = _Guidance.of(x, cells, is_own, axes, _moved_by_depth(trend, latent_genes, axes))
+    start = _Start.of(axes, guidance.means, guidance.noise, alpha)
     size = start.size(n_latent)
 
     # Each program loses what the earlier ones predict of it, so that their scores are white.
-    weight = start.weight[:, : size + N_SPARE]
+    weight = start.weight[:, : size + _N_SPARE]
     scores = x @ weight.astype(np.float32)
     whitening = np.linalg.inv(np.linalg.cholesky(np.matmul(scores.T, scores, dtype=float) / len(x))).T
     scores, basis = scores @ whitening.astype(np.float32), np.zeros((cells.x.shape[1], len(whitening)))
@@ -236,9 +238,9 @@ def fit_autoencoder(
 
     rows = some_cells(len(x), rng)
     some = _centre_batches(trend.residuals(cells.x[rows], rows, slice(None)), cells.batch[rows])
-    decoder = Decoder.fit(some, trend.mean, basis[:, :size])
+    decoder = Decoder.fit(some, trend.mean)
     objective = Objective.of(basis[latent_genes], axes.covariance, decoder.subset(latent_genes), size, alpha)
-    trained = train(objective, scores, cells.env, evidence.is_evident, rng)
+    trained = train(objective, scores, cells.env, guidance.is_evident, rng)
 
     # Distances between cells should heed a latent by its importance, as they do a principal component by its variance.
     scale = np.sqrt(start.importance[:size])

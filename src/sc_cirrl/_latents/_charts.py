@@ -13,7 +13,7 @@ import numpy as np
 from scipy import linalg
 
 from sc_cirrl._latents._representation import soft_kinks
-from sc_cirrl._utils._arrays import column_scale, principal_axes, random_ranks
+from sc_cirrl._utils._arrays import column_scale, principal_axes, random_ranks, some_columns
 from sc_cirrl._utils._cells import Cells
 
 _MAX_CELLS, _MIN_CELLS = 12_000, 500
@@ -255,7 +255,7 @@ def _sample(cells: Cells, rng: np.random.Generator) -> np.ndarray:
 def first_guess(cells: Cells, genes: np.ndarray, n_latent: int | None, rng: np.random.Generator) -> Guess | None:
     """`None` where no latents that are nearly free of noise explain the cells, as in counts."""
     rows = _sample(cells, rng)
-    surface = Surface.of(cells.x[rows].take(genes, axis=1)) if len(rows) >= _MIN_CELLS else None
+    surface = Surface.of(some_columns(cells.x, genes)[rows]) if len(rows) >= _MIN_CELLS else None
     if surface is None or surface.noise_per_latent * (n_latent or 1) > _MAX_LATENT_NOISE:
         return None
     chart, by_size = _first_chart(surface.u, n_latent, rng)

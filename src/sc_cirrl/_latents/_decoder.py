@@ -8,18 +8,28 @@ from functools import cached_property
 
 import numpy as np
 
-from sc_cirrl._utils._arrays import column_scale, leading_axes, whitener
+from sc_cirrl._utils._arrays import column_scale, narrow_product, principal_axes, whitener
 
-#: The decoder has this many factors, and the encoder draws on this many programs, beyond the latents.
-N_SPARE = 16
+_MAX_FACTORS = 32
 #: Each gene keeps at least this share of its variance as its own, so that none is known exactly from the others.
 _MIN_OWN_SHARE = 0.01
-_N_CELLS, _CELLS_FOR_AXES, _N_ROUNDS = 10_000, 2500, 8
+#: Factors are sought with this share of the mean variance added to each gene's, or a rare gene's few counts make one.
+_VARIANCE_FLOOR = 0.02
+_N_CELLS, _N_ROUNDS = 10_000, 8
 
 
 def some_cells(n_cells: int, rng: np.random.Generator) -> np.ndarray:
     """The positions of enough cells to fit a decoder: they give a correlation to within 0.01."""
     return np.sort(rng.choice(n_cells, min(n_cells, _N_CELLS), replace=False))
+
+
+def _signal(eigenvalues: np.ndarray, genes_per_cell: float) -> np.ndarray:
+    """The true variance along each sample axis, beyond a noise of 1; or 0 if noise alone could give it (Paul 2007)."""
+    excess = eigenvalues - 1 - genes_per_cell
+    is_clear = excess > 2 * np.sqrt(genes_per_cell)
+    spike = np.where(is_clear, excess + np.sqrt(np.maximum(excess**2 - 4 * genes_per_cell, 0)), 2) / 2
+    squared_cosine = (1 - genes_per_cell / spike**2) / (1 + genes_per_cell / spike)
+    return is_clear * spike * squared_cosine
 
 
 @dataclass(frozen=True)
@@ -32,29 +42,29 @@ class Decoder:
     own_variance: np.ndarray
 
     @classmethod
-    def fit(cls, centred: np.ndarray, mean: np.ndarray, weights: np.ndarray) -> "Decoder":
-        """Factor analysis, with the factors sought among the latents `centred @ weights` and the leading axes.
+    def fit(cls, centred: np.ndarray, mean: np.ndarray) -> "Decoder":
+        """Factor analysis that keeps of each factor only what sampling cannot explain.
 
-        Given the own variances Ψ, the likeliest loadings are C v √(μ − 1) / μ, where C v = μ Ψ v and vᵀΨv = 1. Solving
-        that within so few directions v takes one pass over the cells, and never forms their covariance C.
+        It alternates between the principal axes, in units of the own variances, and the variances that those leave.
+        All variance starts as the genes' own, so that a few genes do not get as many factors. Each round takes a step
+        of subspace iteration, which is all that the axes need.
         """
         n_cells, n_genes = centred.shape
-        variance = np.einsum("ij,ij->j", centred, centred).astype(float) / n_cells
-        scale = column_scale(variance)
-        some = centred[:: -(-n_cells // _CELLS_FOR_AXES)] / scale.astype(np.float32)
-        axes = leading_axes(some, min(N_SPARE, max(1, n_genes // 3)))[1] / scale[:, None]
-        directions = np.hstack([weights, axes]).astype(float)
-        directions = directions @ whitener((directions.T * scale**2) @ directions)
-        cross = (centred.T @ (centred @ directions.astype(np.float32))).astype(float) / n_cells
-
-        own_variance = scale**2 / 2
+        covariance = (centred.T @ centred).astype(float) / n_cells
+        own_variance = variance = column_scale(np.diag(covariance)) ** 2
+        floor = _VARIANCE_FLOOR * (np.diag(covariance).mean() or 1)
+        covariance += floor * np.eye(n_genes)
+        cross = covariance @ np.random.default_rng(0).standard_normal((n_genes, min(2 * _MAX_FACTORS, n_genes)))
         for _ in range(_N_ROUNDS):
-            unit = whitener((directions.T * own_variance) @ directions)
-            ratios, vectors = np.linalg.eigh(unit.T @ (directions.T @ cross) @ unit)
-            ratios = np.maximum(ratios, 1)
-            loadings = cross @ (unit @ vectors * np.sqrt(ratios - 1) / ratios)
-            own_variance = np.maximum(variance - (loadings**2).sum(1), _MIN_OWN_SHARE * scale**2)
-        return cls(np.asarray(mean, float), loadings[:, ::-1][:, : max(1, (ratios > 1).sum())].copy(), own_variance)
+            sd = np.sqrt(own_variance + floor)[:, None]
+            basis = np.linalg.qr(cross / sd).Q
+            cross = covariance @ (basis / sd)
+            values, vectors = principal_axes(basis.T @ (cross / sd), _MAX_FACTORS)
+            # Half the ratio admits the weak factors at the edge of the noise, which still predict.
+            signal = _signal(values, n_genes / n_cells / 2)
+            loadings = sd * (basis @ vectors) * np.sqrt(signal)
+            own_variance = np.maximum(variance - (loadings**2).sum(1), _MIN_OWN_SHARE * variance)
+        return cls(np.asarray(mean, float), loadings[:, : max(1, np.count_nonzero(signal))].copy(), own_variance)
 
     @cached_property
     def variance(self) -> np.ndarray:
@@ -88,6 +98,17 @@ class Decoder:
     def precision_diagonal(self) -> np.ndarray:
         """One over each gene's variance given all the others."""
         return (1 - (self._factors[0] * self.loadings).sum(1)) / self.own_variance
+
+    def residuals(self, x: np.ndarray) -> np.ndarray:
+        """Each gene less what is expected of it, given the cell's other genes."""
+        return self.precision_times(x - self.mean) / self.precision_diagonal
+
+    def some_residuals(self, x: np.ndarray, cell: np.ndarray, gene: np.ndarray) -> np.ndarray:
+        """`residuals(x)[cell, gene]`, without the others."""
+        weights = self._factors[0]
+        factors = narrow_product(x, weights.astype(x.dtype)) - self.mean @ weights
+        beyond = x[cell, gene] - self.mean[gene] - np.einsum("ij,ij->i", factors[cell], self.loadings[gene])
+        return beyond / (self.own_variance * self.precision_diagonal)[gene]
 
     def fill(self, x: np.ndarray, is_present: np.ndarray) -> np.ndarray:
         """(cells, genes), with the missing genes replaced by their means given the present ones."""

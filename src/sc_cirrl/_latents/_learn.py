@@ -3,12 +3,15 @@
 Importing torch takes longer than most fits, so it waits until a recipe needs it. The default on real screens does not.
 """
 
+from dataclasses import replace
+
 import numpy as np
 from scipy import sparse
 
 from sc_cirrl._latents._autoencoder import fit_autoencoder
 from sc_cirrl._latents._charts import first_guess
 from sc_cirrl._latents._representation import Representation
+from sc_cirrl._utils._arrays import some_columns
 from sc_cirrl._utils._cells import Cells
 from sc_cirrl._utils._networks import Training
 
@@ -33,7 +36,8 @@ def learn_representation(
     if objective == "paper":
         from sc_cirrl._latents._paper import fit_paper
 
-        return fit_paper(cells.with_genes(latent_genes), n_latent, training, rng).described(cells, latent_genes, rng)
+        seen = replace(cells, x=some_columns(cells.x, latent_genes))
+        return fit_paper(seen, n_latent, training, rng).described(cells, latent_genes, rng)
     if training.device not in ("auto", "cpu"):
         from sc_cirrl._utils._training import choose_device
 

@@ -26,7 +26,7 @@ def _squares(rows: np.ndarray) -> np.ndarray:
 
 
 @dataclass(frozen=True)
-class Regression:
+class LatentFit:
     """Values regressed on a design's perturbations and batches."""
 
     design: Design
@@ -36,9 +36,9 @@ class Regression:
     residuals: np.ndarray
 
     @classmethod
-    def of(cls, design: Design, values: np.ndarray) -> "Regression":
+    def of(cls, design: Design, values: np.ndarray) -> "LatentFit":
         values = np.where(design.is_used[:, None], values, 0).astype(float, copy=False)
-        coef = design.solve(design.summed.T @ values)
+        coef = design.fit(values)
         values -= design.terms @ coef
         return cls(design, coef[: design.n_perturbations], values)
 
@@ -92,7 +92,7 @@ class Regression:
         pvalues[is_tested] = fdtrc(size, both_dof, statistic / size * (dof - size + 1) / dof)
         return pvalues
 
-    def drawn_in(self) -> "Regression":
+    def drawn_in(self) -> "LatentFit":
         """The same for cells that are no further from the controls than a typical one of those."""
         design, whitening = self.design, whitener(self.pooled_covariance)
         lengths = np.sqrt(_squares(self.residuals @ whitening))
@@ -100,7 +100,7 @@ class Regression:
         cells = self.from_controls()
         lengths = np.sqrt(_squares(cells @ whitening))
         cells *= np.divide(longest, lengths, out=np.ones_like(lengths), where=lengths > longest)[:, None]
-        return Regression.of(design, cells)
+        return LatentFit.of(design, cells)
 
 
 def directions(shift: np.ndarray, noise: np.ndarray) -> np.ndarray:
@@ -110,7 +110,7 @@ def directions(shift: np.ndarray, noise: np.ndarray) -> np.ndarray:
 
 
 @dataclass(frozen=True)
-class Shifts:
+class Departures:
     """Each perturbation against its controls. Where it has no cells, the figures mean nothing."""
 
     #: (perturbations, latents).
@@ -123,7 +123,7 @@ class Shifts:
     direction: np.ndarray
 
     @classmethod
-    def of(cls, fit: Regression) -> "Shifts":
+    def of(cls, fit: LatentFit) -> "Departures":
         """A hit must show in the cells' mean, and also once far cells are drawn in, so a few wild ones make none."""
         covariance, noise = fit.pooled_covariance, fit.design.noise
         white = fit.shift @ whitener(covariance)
@@ -165,7 +165,7 @@ def blocks(direction: np.ndarray, ranked: np.ndarray) -> np.ndarray:
     return np.where(sizes > 1, np.argsort(np.argsort(-sizes, kind="stable")), -1)[block]
 
 
-def escape_probabilities(fit: Regression, is_hit: np.ndarray, expected: np.ndarray) -> np.ndarray:
+def escape_probabilities(fit: LatentFit, is_hit: np.ndarray, expected: np.ndarray) -> np.ndarray:
     """For each cell, the probability that it is a draw from its batch's controls. NaN if it carries several.
 
     Both Gaussians have the controls' covariance. Each hit's mean and share of escapes are found by EM. The mean lies at

@@ -270,7 +270,7 @@ def _found(encoder: RecoveredEncoder, losses: np.ndarray, by_size: dict[int, flo
 
 
 @dataclass(frozen=True)
-class _Solver:
+class _Recovery:
     guess: Guess
     env: np.ndarray
     may_shrink: bool
@@ -336,7 +336,7 @@ class _Solver:
 @torch_defaults()
 def recover(cells: Cells, guess: Guess, n_latent: int | None, rng: np.random.Generator) -> Found | None:
     """Find latents that explain the cells and are Gaussian in each environment, or `None`."""
-    solver = _Solver(guess, cells.env[guess.rows], may_shrink=n_latent is None, rng=rng)
+    solver = _Recovery(guess, cells.env[guess.rows], may_shrink=n_latent is None, rng=rng)
     # In the paper's model the response is Gaussian together with the latents, which guides the search. It may not be.
     y = cells.y[guess.rows]
     y = y[:, np.ptp(y, axis=0) > 0][:, :_MAX_RESPONSES]  # those that vary, and are known in every cell

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from sc_cirrl._latents._decoder import Decoder, some_cells
-from sc_cirrl._utils._arrays import group_means, group_sums, linear_approximation
+from sc_cirrl._utils._arrays import group_means, group_sums, linear_approximation, narrow_product, some_columns
 from sc_cirrl._utils._cells import Cells
 from sc_cirrl._utils._networks import forward
 
@@ -33,7 +33,8 @@ class LinearEncoder:
     bias: np.ndarray
 
     def __call__(self, x: np.ndarray, depth: np.ndarray) -> np.ndarray:
-        return x @ self.weight + np.clip(depth[:, :1], *self.depth_limits) @ self.depth_weight + self.bias
+        of_depth = np.clip(depth[:, :1], *self.depth_limits).dot(self.depth_weight)
+        return narrow_product(x, self.weight) + (of_depth + self.bias)
 
 
 @dataclass(frozen=True)
@@ -120,12 +121,12 @@ class Found:
 
     def described(self, cells: Cells, latent_genes: np.ndarray, rng: np.random.Generator) -> Representation:
         """Add a decoder and the Gaussians in closed form, around the encoder's linear approximation."""
-        x, rows = cells.with_genes(latent_genes).x, some_cells(len(cells.x), rng)
+        x, rows = some_columns(cells.x, latent_genes), some_cells(len(cells.x), rng)
         z, mean = self.encoder(x, cells.depth), cells.x.mean(0, dtype=float)
         slopes, scale = linear_approximation(x[rows], z[rows])
         weights = np.zeros((len(mean), z.shape[1]))
         weights[latent_genes] = slopes / scale[:, None]
-        decoder = Decoder.fit(cells.x[rows] - mean.astype(np.float32), mean, weights)
+        decoder = Decoder.fit(cells.x[rows] - mean.astype(np.float32), mean)
         gaussians = Gaussians.of(z, cells.env, cells.n_envs)
         return Representation(
             self.recipe, self.encoder, decoder, decoder.programs(weights), gaussians, self.history, self.elbow

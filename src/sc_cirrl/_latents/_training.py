@@ -134,7 +134,7 @@ class Objective:
 
 
 @dataclass(frozen=True)
-class Trained:
+class Refinement:
     #: (programs, latents): from scores to white latents.
     encoder: np.ndarray
     #: For `Decoder.rescaled`.
@@ -147,7 +147,7 @@ class Trained:
 
 def train(
     objective: Objective, scores: np.ndarray, env: np.ndarray, is_evident: np.ndarray, rng: np.random.Generator
-) -> Trained:
+) -> Refinement:
     """Descend from the start, and keep the weights that the validation cells like best, which may be the start's.
 
     An environment that has not evidently left the controls shares their Gaussian, so its label shapes nothing.
@@ -201,4 +201,4 @@ def train(
     validate(_N_STEPS)
     kept = unflatten(best, start)
     sd = np.exp(kept["log_sd"] + kept["own_log_sd"][group_of_env])
-    return Trained(objective.encoder(kept)[0], kept["log_scale"], sd, pd.DataFrame(records))
+    return Refinement(objective.encoder(kept)[0], kept["log_scale"], sd, pd.DataFrame(records))

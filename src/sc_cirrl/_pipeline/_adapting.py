@@ -4,16 +4,17 @@ from dataclasses import replace
 
 import numpy as np
 
-from sc_cirrl._data import Labels
-from sc_cirrl._effects import Misses, Posterior, Shifts
+from sc_cirrl._comparison import Design
+from sc_cirrl._data import Labels, incidence
+from sc_cirrl._effects import Misses, Posterior, Shifts, own_slopes
 from sc_cirrl._pipeline._comparing import stored_labels
 from sc_cirrl._pipeline._effects import process_of
-from sc_cirrl._store import Result
-from sc_cirrl._utils._arrays import group_means, group_sums
+from sc_cirrl._store import Artefacts, Result
+from sc_cirrl._utils._arrays import column_scale, group_means
 from sc_cirrl._utils._messages import listing
 
-#: The share of a cell's residual variance by which the response's level may differ between screens that look alike.
-_LEVEL_SHARE = 0.05
+#: A few labelled cells can tell the slopes on only the leading latents.
+_N_LATENTS = 8
 
 
 def _label_means(values: np.ndarray, labels: Labels) -> np.ndarray:
@@ -22,19 +23,23 @@ def _label_means(values: np.ndarray, labels: Labels) -> np.ndarray:
 
 def _label_shifts(result: Result, labels: Labels, *, own_controls: bool) -> tuple[np.ndarray, np.ndarray]:
     """Each label's shift in the read-outs from the training controls or from its own, and its sampling variances."""
-    effects, sizes, means = result.model.effects, labels.sizes(), _label_means(result.summary, labels)
+    effects, sizes, is_used = result.model.effects, labels.sizes(), labels.codes >= 0
     assert effects is not None
+    # Every label is a group here, the controls too, so the intercept is 0.
+    rows = np.flatnonzero(is_used)
+    design = Design.of(incidence(rows, labels.codes[rows], (len(is_used), len(sizes))), is_used)
+    means = _label_means(result.summary, labels)
     origin, n_controls = (means[0], sizes[0]) if own_controls and sizes[0] else (effects.origin, effects.n_controls)
-    noise = np.divide(1, sizes, out=np.full(len(sizes), np.inf), where=sizes > 0) + 1 / n_controls
-    return means - origin, effects.readouts.sampling(noise)
+    coef, noise = np.pad(means, ((0, 1), (0, 0))), design.own_noise + 1 / n_controls
+    return means - origin, effects.readouts.sampling_in(design, result.summary, coef, noise)
 
 
 def _misled(result: Result, labels: Labels, coef: np.ndarray) -> np.ndarray:
     """What a label's own transcript adds to its predictions. Other labels' artefacts are in the response too."""
-    model, artefacts = result.model, _label_means(result.artefacts, labels)
+    model = result.model
+    artefacts = Artefacts.of(_label_means(result.artefacts, labels), len(model.heads))
     targets_a_gene = (labels.carries @ model.preprocessor.targeted(labels.target_names)).sum(axis=1) > 0
-    of_latents, of_score, _ = np.split(artefacts, [model.n_latent, -len(model.heads)], axis=1)
-    return targets_a_gene[:, None] * (of_latents @ coef[:-1] + of_score * coef[-1])
+    return targets_a_gene[:, None] * (artefacts.latents @ coef[:-1] + artefacts.left_out_score * coef[-1])
 
 
 def far_variance(result: Result) -> tuple[Labels, np.ndarray]:
@@ -44,16 +49,22 @@ def far_variance(result: Result) -> tuple[Labels, np.ndarray]:
     return labels, effects.far_variance(*_label_shifts(result, labels, own_controls=True))
 
 
-def _misses(
-    residuals: np.ndarray, group: np.ndarray, n_groups: int, cell_variance: np.ndarray, level: np.ndarray
-) -> Misses:
-    """From the labelled cells. They count as varying by no less than the training cells did."""
-    is_known = ~np.isnan(residuals)
-    known = np.where(is_known, residuals, 0)
-    sizes, sums, squares = (group_sums(part, group, n_groups) for part in (1.0 * is_known, known, known**2))
-    mean = sums / np.maximum(sizes, 1)
-    variance = np.maximum((squares - sums * mean) / np.maximum(sizes - 1, 1), cell_variance)
-    return Misses(mean, np.where(sizes > 0, variance / np.maximum(sizes, 1), np.inf), level)
+def _add_own_slopes(
+    result: Result, predicted: np.ndarray, labelled: np.ndarray, group: np.ndarray, missed: np.ndarray
+) -> None:
+    """Correct `predicted` within each label, along itself and the latents. `missed` is as in `own_slopes`."""
+
+    def centred(values: np.ndarray) -> np.ndarray:
+        return values - group_means(values, group, len(missed))[group]
+
+    latents = result.latents[:, :_N_LATENTS]
+    features = np.pad(centred(latents), ((0, 0), (1, 0)))
+    for r, head in enumerate(result.model.heads):
+        scale = column_scale(np.diag(head.moments[-1, 1]))
+        features[:, 0] = centred(predicted[:, r] - result.offset[:, r])
+        unit = np.append(scale[-1], scale[: latents.shape[1]] * np.sqrt(latents.shape[1]))
+        residuals = np.where(labelled, result.observed[:, r] - predicted[:, r], np.nan)
+        predicted[:, r] += own_slopes(features / unit, residuals, group, missed[:, r])
 
 
 def adapted(result: Result, labelled: np.ndarray) -> Result:
@@ -85,11 +96,14 @@ def adapted(result: Result, labelled: np.ndarray) -> Result:
     change[1:-1] = (forecast.value - averaged)[1:]
     change[:-1] += measured_level - predicted_level
 
+    predicted = result.predicted + change[group]
     if len(rows := np.flatnonzero(labelled & (labels.codes >= 0))):
-        residuals = result.observed[rows] - result.predicted[rows] - change[group[rows]]
-        level = result.added_variance[rows].mean(axis=0) + _LEVEL_SHARE * effects.cell_variance
-        posterior = Posterior.of(forecast, _misses(residuals, group[rows], n_labels, effects.cell_variance, level))
-        change[:-1] += posterior.correction + posterior.level
-    predicted = result.predicted + change.astype(result.predicted.dtype)[group]
+        residuals = result.observed[rows] - predicted[rows]
+        misses = Misses.of_cells(residuals, group[rows], forecast, result.added_variance[rows].mean(axis=0))
+        posterior = Posterior.of(forecast, misses)
+        no_label = ((0, 1), (0, 0))
+        predicted += np.pad(posterior.correction + posterior.level, no_label)[group]
+        missed = np.pad(posterior.mean_square / effects.cell_variance, no_label)
+        _add_own_slopes(result, predicted, labelled, group, missed)
     observed = np.where(labelled[:, None], np.nan, result.observed)
     return replace(result, reading=replace(result.reading, is_adapted=True), predicted=predicted, observed=observed)

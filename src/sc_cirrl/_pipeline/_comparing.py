@@ -9,10 +9,9 @@ import pandas as pd
 from scipy import sparse
 
 from sc_cirrl._comparison import Design
-from sc_cirrl._data import Labels, Screen
-from sc_cirrl._data._labels import MISSING, factorise
-from sc_cirrl._head import Head
-from sc_cirrl._store import Encoded, Result, find
+from sc_cirrl._data import Labels, Screen, groups_in
+from sc_cirrl._head import Head, linear_by_fit, stacked_coef
+from sc_cirrl._store import Artefacts, Encoded, Result, find
 from sc_cirrl._utils._messages import listing
 
 By = Literal["label", "target"] | None
@@ -49,13 +48,6 @@ def _refuse_edits(screen: Screen, result: Result) -> None:
             f"{listing(edited)} changed since these cells were predicted. "
             "Run `sc_cirrl.tl.predict(adata, adata)` to bring the results up to date."
         )
-
-
-def _codes(screen: Screen, key: str, argument: str, is_used: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    codes, names = factorise(screen.obs(key, argument))
-    if n_missing := np.isin(names, list(MISSING))[codes[is_used]].sum():
-        raise ValueError(f"{n_missing:,} cells have no value of {argument}={key!r}. Label them or drop them.")
-    return codes, names
 
 
 @dataclass(frozen=True)
@@ -125,8 +117,8 @@ class Compared:
         """For the `result` that `read_result(data, key)` gave, with the arguments of `tl.effects`."""
         screen, is_used = screen_of(data, key), result.env.codes >= 0
         _refuse_edits(screen, result)
-        contexts = None if groupby is None else _codes(screen, groupby, "groupby", is_used)
-        replicate = None if replicate_key is None else _codes(screen, replicate_key, "replicate_key", is_used)[0]
+        contexts = None if groupby is None else groups_in(screen, groupby, "groupby", is_used)
+        replicate = None if replicate_key is None else groups_in(screen, replicate_key, "replicate_key", is_used)[0]
         return cls.of(result, result.model.preprocessor.min_cells, by=by, contexts=contexts, replicate=replicate)
 
     @property
@@ -139,37 +131,28 @@ class Compared:
         """(perturbations, features), from (labels.target_names, features): whether it targets the feature itself."""
         return (self.targets @ targeted).toarray().astype(bool)
 
-    @cached_property
-    def _artefacts(self) -> list[np.ndarray]:
-        n_latent = self.cells.latents.shape[1]
-        return np.split(self.cells.artefacts, [n_latent, n_latent + self.cells.score.shape[1]], axis=1)
+    @property
+    def _artefacts(self) -> Artefacts:
+        return Artefacts.of(self.cells.artefacts, self.cells.score.shape[1])
 
     @cached_property
     def latents(self) -> np.ndarray:
-        return self.cells.latents - self._artefacts[0]
+        return self.cells.latents - self._artefacts.latents
 
     @property
-    def summary(self) -> np.ndarray:
-        return self.cells.summary
-
-    @cached_property
     def score(self) -> np.ndarray:
         """That of the models that never saw the cell's perturbation."""
-        return self.cells.left_out_score - self._artefacts[1]
+        return self.cells.left_out_score - self._artefacts.left_out_score
 
-    @cached_property
+    @property
     def observed(self) -> np.ndarray:
         """Less the level of the cell's batch."""
-        return self.cells.observed - self.cells.offset - self._artefacts[2]
+        return self.cells.observed - (self.cells.offset + self._artefacts.observed)
 
     def blind(self, heads: list[Head]) -> np.ndarray:
         """(cells, responses): predictions by the models that never saw each cell's perturbation, less any level."""
-        coef, fold = np.stack([head.coef_by_fit for head in heads], axis=2), self.cells.fold
-        intercept, blind = np.array([head.centring_by_fit for head in heads]).T, np.empty(self.score.shape)
-        for fit in np.unique(fold):
-            rows = np.flatnonzero(fold == fit)
-            blind[rows] = self.latents[rows] @ coef[fit, :-1] + self.score[rows] * coef[fit, -1] + intercept[fit]
-        return blind
+        fold, intercept = self.cells.fold, np.array([head.centring_by_fit for head in heads]).T
+        return linear_by_fit(stacked_coef(heads), fold, self.latents, self.score) + intercept[fold]
 
 
 def screen_of(data: Any, key: str | None) -> Screen:
@@ -179,9 +162,7 @@ def screen_of(data: Any, key: str | None) -> Screen:
 
 
 def _require_reference(design: Design, control: str, cells: str) -> None:
-    """Where most cells carry several targets, those that lack one are its reference."""
-    n_controls, n_several = design.is_control.sum(), (np.diff(design.carries.indptr) > 1).sum()
-    if n_controls < _MIN_CONTROLS and 2 * n_several <= design.is_used.sum():
+    if (n_controls := design.is_control.sum()) < _MIN_CONTROLS and not design.has_many_targets:
         raise ValueError(
             f"An effect is a difference from the controls. {cells} include {n_controls} ({control!r}). "
             "Predict the controls together with the perturbed cells, and name them with `control=` if need be."

@@ -75,16 +75,18 @@ def log_performance(model: Model) -> None:
     )
 
 
-def splits(result: Result, labels: pd.Index, response: int | None = None) -> pd.Series:
-    """The part that each label's cells played in the fit. See `get.errors`."""
+def splits(result: Result, labels: pd.Index, responses: list[int] | None = None) -> np.ndarray:
+    """The part that each label's cells played in the fit; or as (labels, responses), in each head. See `get.errors`."""
     model = result.model
     split = model.environments.astype({"label": str, "split": str}).set_index("label")["split"].reindex(labels)
     if not result.reading.is_new:  # with many guides in a cell, a label is no environment, and its cells still train
         trained = result.env.categories[np.unique(result.env.codes[(result.fold >= 0) & (result.env.codes >= 0)])]
         split = split.fillna(pd.Series(np.where(labels.isin(trained), "train", "holdout"), labels))
-    if response is not None:
-        env = model.training_env(labels)
-        split = split.mask((env > 0) & ~model.heads[response].is_trained[env], "unused")
-    if result.reading.is_new:
+    else:
         split = split.map({"train": "seen", "holdout": "holdout"}).fillna("unseen")
-    return split.mask(labels == result.control, "control").rename("split")
+    parts = split.mask(labels == result.control, "control").to_numpy(object)
+    if responses is None:
+        return parts
+    env = model.training_env(labels)
+    is_unused = np.column_stack([(env > 0) & ~model.heads[r].is_trained[env] for r in responses])
+    return np.where(is_unused, "unseen" if result.reading.is_new else "unused", parts[:, None])

@@ -20,13 +20,11 @@ from sc_cirrl._effects import (
     best_estimate,
     choose_axes,
 )
-from sc_cirrl._head import Head
+from sc_cirrl._head import Head, stacked_coef
 from sc_cirrl._latents import Representation
 from sc_cirrl._pipeline._comparing import Compared
 from sc_cirrl._store import Encoded, Model, Result
 from sc_cirrl._utils._cells import Cells
-
-_ENOUGH_CELLS = 30_000
 
 
 def summary_axes(cells: Cells, representation: Representation) -> np.ndarray:
@@ -35,48 +33,9 @@ def summary_axes(cells: Cells, representation: Representation) -> np.ndarray:
     return choose_axes(cells.x, cells.env, decoder.loadings, decoder.own_variance)
 
 
-def _head_coef(heads: list[Head]) -> np.ndarray:
-    """(fits, latents + 1, responses)."""
-    for head in heads:
-        if not np.isfinite(head.coef_by_fit).all():
-            raise ValueError(
-                f"γ = {head.gamma:g} is unstable once perturbations are left out. Lower it with `set_gamma`."
-            )
-    return np.stack([head.coef_by_fit for head in heads], axis=2)
-
-
-def _shift(design: Design, values: np.ndarray) -> np.ndarray:
-    return design.solve(design.summed.T @ values)[: design.n_perturbations]
-
-
-def _fold_of(design: Design, fold: np.ndarray) -> np.ndarray:
-    """The fold that all of a perturbation's cells share, or −1."""
-    mean, square = (np.stack([fold, fold**2.0]) @ design.carries) / np.maximum(design.n_cells, 1)
-    return np.where((design.n_cells > 0) & (square == mean**2), mean, -1).astype(int)
-
-
-def _some_cells(design: Design) -> np.ndarray:
-    rows = np.flatnonzero(design.is_used)
-    return rows[:: 1 + len(rows) // _ENOUGH_CELLS]
-
-
-def _within(design: Design, values: np.ndarray) -> np.ndarray:
-    """Some cells' values, less their perturbations' and batches' means."""
-    rows = _some_cells(design)
-    return values[rows] - design.terms[rows] @ design.solve(design.summed.T @ values)
-
-
-def _moved(readouts: Readouts, design: Design, summary: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The shifts in the read-outs, and their sampling variances.
-
-    These are larger where a perturbation's own cells scatter more than the others, as shallow ones do.
-    """
-    coef, of_cell = design.solve(design.summed.T @ summary), _within(design, summary).var(axis=0)
-    weights = 1 / readouts.sampling(np.ones(1), of_cell)[0] / len(of_cell)
-    blocks = (slice(start, start + _ENOUGH_CELLS) for start in range(0, len(summary), _ENOUGH_CELLS))
-    squares = np.concatenate([(summary[rows] - design.terms[rows] @ coef) ** 2 @ weights for rows in blocks])
-    scatter = np.maximum(design.carries.T @ squares / np.maximum(design.n_cells - 1, 1), 1)
-    return coef[: design.n_perturbations], readouts.sampling(design.noise * scatter, of_cell)
+def _moved(readouts: Readouts, design: Design, summary: np.ndarray, coef: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The shifts in the read-outs, and their sampling variances."""
+    return coef[: design.n_perturbations], readouts.sampling_in(design, summary, coef, design.noise)
 
 
 def _learnt_by_seeing(design: Design, cells: Encoded, reliability: np.ndarray) -> np.ndarray:
@@ -84,7 +43,7 @@ def _learnt_by_seeing(design: Design, cells: Encoded, reliability: np.ndarray) -
 
     It is not free of artefacts, so it counts only as far as the perturbation truly moves the genes.
     """
-    return reliability * _shift(design, cells.score - cells.left_out_score)
+    return reliability * design.shift(cells.score - cells.left_out_score)
 
 
 def _by_targets(training: Compared) -> tuple[Design, sparse.csr_array]:
@@ -97,13 +56,6 @@ def _by_targets(training: Compared) -> tuple[Design, sparse.csr_array]:
     return design, targets[np.unique(row, return_index=True)[1]]
 
 
-def _pooled_variance(contrast: Contrast) -> np.ndarray:
-    """That of a cell about its own perturbation's mean, over all the cells."""
-    squares = (np.where(contrast.n_cells > 0, contrast.own_variance, 0) * contrast.n_cells**2).sum(axis=0)
-    n_cells = contrast.n_cells.sum(axis=0) + contrast.n_controls
-    return (squares + contrast.n_controls * contrast.cell_variance) / n_cells
-
-
 def learn_effects(
     training: Compared,
     axes: np.ndarray,
@@ -113,41 +65,42 @@ def learn_effects(
 ) -> EffectsModel:
     """`training` compares the training cells alone."""
     decoder, cells, (design, targets) = representation.decoder, training.cells, _by_targets(training)
-    readouts, blind = Readouts.of(axes, decoder.loadings, decoder.own_variance), training.blind(heads)
-    residual, left_out_score = compare(design, training.observed - blind), _shift(design, training.score)
-    moved = _moved(readouts, design, training.summary)
+    readouts, left_out_score = Readouts.of(axes, decoder.loadings, decoder.own_variance), design.shift(training.score)
+    blind, observed = training.blind(heads), training.observed
+    residual = compare(design, observed - blind)
+    moved = _moved(readouts, design, cells.summary, coef := design.fit(cells.summary))
     shifts = {
         "readouts": readouts.denoised(*moved),
-        "latents": _shift(design, training.latents),
+        "latents": design.shift(training.latents),
         "left_out_score": left_out_score,
         "score": left_out_score + _learnt_by_seeing(design, cells, readouts.reliability(*moved)),
-        "effect": _shift(design, blind) + residual.shift,
+        "effect": design.shift(blind) + residual.shift,
         "n_measured": residual.n_cells,
     }
     trained = Trained(
         target_names=training.labels.target_names,
         target_pairs=np.column_stack(targets.nonzero()),
-        fold=_fold_of(design, cells.fold),
+        fold=design.shared(cells.fold),
         is_own=(targets @ preprocessor.targets_response(training.labels.target_names)).toarray().astype(bool),
         **{name: values.astype(np.float32) for name, values in shifts.items()},
     )
-    filled = np.where(np.isnan(training.observed), blind, training.observed)
+    np.copyto(observed, blind, where=np.isnan(observed))
     is_reference = design.is_control if design.is_control.any() else design.is_used
     model = EffectsModel(
         readouts=readouts,
-        slopes=readouts.slopes(_within(design, training.summary), _within(design, filled)),
-        origin=training.summary.mean(axis=0, dtype=float, where=is_reference[:, None]),
+        slopes=readouts.slopes(design.within(cells.summary, coef), design.within(observed, design.fit(observed))),
+        origin=cells.summary[is_reference].mean(axis=0, dtype=float),
         n_controls=int(is_reference.sum()),
         trained=trained,
-        cell_variance=np.maximum(_pooled_variance(residual), [1e-8 * head.spread()[1] for head in heads]),
+        cell_variance=np.maximum(residual.pooled_variance, [1e-8 * head.spread()[1] for head in heads]),
         calibration=np.ones(len(heads)),
     )
-    return replace(model, calibration=Process(model, _head_coef(heads)).calibration())
+    return replace(model, calibration=Process(model, stacked_coef(heads)).calibration())
 
 
 def process_of(model: Model) -> Process:
     assert model.effects is not None
-    return Process(model.effects, _head_coef(model.heads))
+    return Process(model.effects, stacked_coef(model.heads))
 
 
 @dataclass(frozen=True)
@@ -187,10 +140,10 @@ class Evidence:
         compared, design, effects = self.compared, self.design, self.process.model
         names = compared.labels.target_names
         return Shifts(
-            *_moved(effects.readouts, design, compared.summary),
+            *_moved(effects.readouts, design, self.result.summary, design.fit(self.result.summary)),
             is_own=compared.hits_own(self.result.model.preprocessor.targets_response(names)),
             overlap=effects.trained.overlap(compared.targets, names),
-            added_variance=self.result.added_variance[_some_cells(design)].mean(axis=0) * self.result.reading.is_new,
+            added_variance=self.result.added_variance[design.some_cells].mean(axis=0) * self.result.reading.is_new,
         )
 
     @property
@@ -199,7 +152,7 @@ class Evidence:
 
     @cached_property
     def predicted(self) -> Forecast:
-        return self.process.blind(self.shifts, self.blind.shift, _fold_of(self.design, self.result.fold))
+        return self.process.blind(self.shifts, self.blind.shift, self.design.shared(self.result.fold))
 
     @cached_property
     def estimate(self) -> Estimate:
@@ -207,15 +160,14 @@ class Evidence:
         result, design, shifts, forecast = self.result, self.design, self.shifts, self.predicted
         if result.reading.is_new and shifts.overlap.nnz:
             reliability = self.process.model.readouts.reliability(shifts.readouts, shifts.variances)
-            score = _shift(design, self.compared.score) + _learnt_by_seeing(design, result, reliability)
-            latents, coef = _shift(design, self.compared.latents), self.process.coef[-1]
+            score = design.shift(self.compared.score) + _learnt_by_seeing(design, result, reliability)
+            latents, coef = design.shift(self.compared.latents), self.process.coef[-1]
             forecast = self.process.informed(shifts, latents @ coef[:-1] + score * coef[-1])
         return best_estimate(forecast, self.blind, self.observed, self.residual)
 
     def has_reference(self, min_cells: int) -> np.ndarray:
-        """Whether each response is measured in so many controls. Where cells carry several targets, none is needed."""
-        n_with_several = (np.diff(self.design.carries.indptr) > 1).sum()
-        return (self.observed.n_controls >= min_cells) | (2 * n_with_several > self.design.is_used.sum())
+        """Whether each response is measured in so many controls, if any are needed."""
+        return (self.observed.n_controls >= min_cells) | self.design.has_many_targets
 
     def columns(self, level: float) -> dict[str, np.ndarray]:
         estimate, observed, predicted = self.estimate, self.observed, self.predicted.value

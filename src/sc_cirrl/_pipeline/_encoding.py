@@ -1,7 +1,6 @@
 """One pass of a screen's cells through the latents and the predictor, which leaves all that the tables need."""
 
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -13,8 +12,9 @@ from sc_cirrl._data import Chunk, Labels, Preprocessor, Stream, joined
 from sc_cirrl._effects import real_share
 from sc_cirrl._latents import Decoder, Representation
 from sc_cirrl._predictor import Predictor
-from sc_cirrl._store import Encoded, Genes, Reading
-from sc_cirrl._utils._arrays import members
+from sc_cirrl._store import Artefacts, Encoded, Genes, Reading
+from sc_cirrl._utils._arrays import members, narrow_product, some_columns
+from sc_cirrl._utils._cluster import in_slices
 from sc_cirrl._utils._memory import require_memory
 
 #: What a result holds for each cell and response, with the copies made on the way; and for each cell.
@@ -34,8 +34,7 @@ class Stages:
     predictor: Predictor | None
 
     def latents(self, x: np.ndarray, depth: np.ndarray) -> np.ndarray:
-        genes = self.preprocessor.latent_genes
-        seen = x[:, : len(genes)] if genes[-1] == len(genes) - 1 else x.take(genes, axis=1)
+        seen = some_columns(x, self.preprocessor.latent_genes)
         return self.representation.encoder(seen, depth).astype(np.float32)
 
     def __call__(self, x: np.ndarray, depth: np.ndarray, fold: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -46,11 +45,6 @@ class Stages:
         if not (np.isfinite(latents).all() and np.isfinite(score).all()):
             raise ValueError("Some cells' values are so far outside the training range that the model overflows.")
         return latents, score, left_out_score
-
-    def residuals(self, x: np.ndarray) -> np.ndarray:
-        """Each gene less what the decoder expects of it, given the cell's other genes."""
-        decoder = self.representation.decoder
-        return decoder.precision_times(x - decoder.mean) / decoder.precision_diagonal
 
 
 @dataclass(frozen=True)
@@ -80,46 +74,28 @@ class _Encoder:
     fold: np.ndarray
     #: (labels + 1, genes): the genes that each label targets. The last row serves the cells without a label.
     targeted: sparse.csr_array
-    #: The mean genes of the screen's controls.
-    usual: np.ndarray
-
-    @cached_property
-    def _decoder(self) -> Decoder:
-        """Without the counting noise, which a perturbation's mean lacks, and which would shrink what is filled in."""
-        decoder = self.stages.representation.decoder
-        return replace(decoder, own_variance=decoder.own_variance * real_share(len(decoder.mean)))
-
-    @cached_property
-    def _factor_weights(self) -> np.ndarray:
-        """From centred genes to the decoder's factors."""
-        return self._decoder.precision_times(self._decoder.loadings.T).T.astype(np.float32)
-
-    def _own_residuals(self, x: np.ndarray, is_targeted: sparse.csr_array) -> sparse.coo_array:
-        """(cells, genes): how far each targeted transcript lies from what the cell's other genes imply."""
-        (cell, gene), decoder = is_targeted.nonzero(), self._decoder
-        factors = x @ self._factor_weights - self.usual @ self._factor_weights
-        beyond = x[cell, gene] - self.usual[gene] - np.einsum("ij,ij->i", factors[cell], decoder.loadings[gene])
-        residual = beyond / (decoder.own_variance * decoder.precision_diagonal)[gene]
-        return sparse.coo_array((residual.astype(np.float32), (cell, gene)), x.shape)
+    #: It fills in those genes.
+    of_perturbations: Decoder
 
     def __call__(self, chunk: Chunk) -> dict[str, Any]:
         """The arrays of `Encoded`, with the own transcript as the only artefact; and some to find the others by."""
         x, fold = self.stages.representation.decoder.fill(chunk.x, self.is_present), self.fold[chunk.rows]
         latents, score, left_out_score = self.stages(x, chunk.depth, fold)
-        summary = x @ self.summary_axes
-        artefacts = np.zeros((len(x), latents.shape[1] + 2 * score.shape[1]), np.float32)
+        summary = narrow_product(x, self.summary_axes)
+        columns = np.zeros((len(x), latents.shape[1] + 2 * score.shape[1]), np.float32)
+        artefacts = Artefacts.of(columns, score.shape[1])
         is_targeted = self.targeted[self.codes[chunk.rows]]
         if len(own := np.flatnonzero(np.diff(is_targeted.indptr))):
             # A target's own transcript counts as missing, and is filled in.
-            residuals = self._own_residuals(filled := x[own], is_targeted[own])
-            filled[residuals.coords] -= residuals.data
+            filled, places = x.take(own, axis=0), is_targeted[own].nonzero()
+            residuals = self.of_perturbations.some_residuals(filled, *places).astype(np.float32)
+            filled[places] -= residuals
             their_latents, _, their_score = self.stages(filled, chunk.depth[own], fold[own])
-            summary[own] -= residuals.tocsr() @ self.summary_axes
-            artefacts[own] = np.hstack(
-                [latents[own] - their_latents, left_out_score[own] - their_score, 0 * their_score]
-            )
+            summary[own] -= sparse.csr_array((residuals, places), filled.shape) @ self.summary_axes
+            artefacts.latents[own] = latents[own] - their_latents
+            artefacts.left_out_score[own] = left_out_score[own] - their_score
         if chunk.background is not None:
-            artefacts[:, -score.shape[1] :] = chunk.background
+            artefacts.observed[:] = chunk.background
         return {
             "rows": chunk.rows,
             "is_usable": chunk.is_usable,
@@ -130,9 +106,8 @@ class _Encoder:
             "left_out_score": left_out_score,
             "observed": chunk.y,
             "offset": chunk.y_offset.astype(np.float32),
-            "added_variance": np.zeros_like(score)
-            + (0 if chunk.added_variance is None else chunk.added_variance.astype(np.float32)),
-            "artefacts": artefacts,
+            "added_variance": chunk.added_variance.astype(np.float32),
+            "artefacts": columns,
         }
 
 
@@ -185,40 +160,44 @@ class Pass:
         thinned = {name: np.concatenate([part[name][part["is_usable"]] for part in parts]) for name in parts[0]}
         rows, depth = thinned["rows"], arrays["log_depth"][:, 0]
 
-        def effect(
-            name: str, on: np.ndarray | slice = slice(None), among: np.ndarray | slice = slice(None)
-        ) -> np.ndarray:
+        def curve(name: str, among: np.ndarray | slice = slice(None)) -> DepthCurve:
             change = (thinned[name] - arrays[name][rows])[among]
-            curve = DepthCurve.of(depth[rows][among], thinned["log_depth"][among, 0], change)
-            return curve(depth[on]) - curve(depth[rows]).mean(axis=0)
+            return DepthCurve.of(depth[rows][among], thinned["log_depth"][among, 0], change).centred(depth[rows])
 
-        n_latent, n_responses = arrays["latents"].shape[1], arrays["score"].shape[1]
-        of_latents, of_scores, of_observed = np.split(arrays["artefacts"], [n_latent, n_latent + n_responses], axis=1)
-        arrays["summary"] -= effect("summary")
-        of_latents += effect("latents")
-        of_observed += effect("observed")
+        of_summary, of_latents, of_observed, of_score = map(curve, ("summary", "latents", "observed", "score"))
         # Each fold's networks answer to depth in their own way.
-        for fold in np.unique(self.fold) if encoder.stages.predictor else ():
-            cells, has_own = self.fold == fold, fold >= 0 and (self.fold[rows] == fold).any()
-            of_scores[cells] += (
-                effect("left_out_score", cells, self.fold[rows] == fold) if has_own else effect("score", cells)
-            )
+        of_fold = {fold: curve("left_out_score", self.fold[rows] == fold) for fold in set(self.fold[rows]) - {-1}}
+        artefacts = Artefacts.of(arrays["artefacts"], arrays["score"].shape[1])
+
+        def remove(cells: slice) -> None:
+            arrays["summary"][cells] -= of_summary(depth[cells])
+            artefacts.latents[cells] += of_latents(depth[cells])
+            artefacts.observed[cells] += of_observed(depth[cells])
+            for fold in np.unique(self.fold[cells]):
+                own = cells.start + np.flatnonzero(self.fold[cells] == fold)
+                artefacts.left_out_score[own] += of_fold.get(fold, of_score)(depth[own])
+
+        list(in_slices(remove, len(depth), 16_384))
 
     def encode(self, stages: Stages, summary_axes: np.ndarray, genes: Genes) -> tuple[Encoded, Reference]:
         labels, labelling, reference = self.labels, self.reading.labelling, self._reference(stages)
         targeted = sparse.csr_array(labels.carries @ stages.preprocessor.targeted(labels.target_names))
         targeted.resize(len(labels.names) + 1, len(self.is_present))
         controls = reference.x[reference.are_controls]
-        usual = (controls.mean(axis=0) if len(controls) else genes.control_mean).astype(np.float32)
+        # A perturbation's mean lacks the counting noise, which would shrink what is filled in.
+        decoder, usual = stages.representation.decoder, controls.mean(axis=0) if len(controls) else genes.control_mean
+        decoder = Decoder(usual, decoder.loadings, decoder.own_variance * real_share(len(usual)))
         encoder = _Encoder(
-            stages, summary_axes, self.is_present, labels.codes.astype(np.int32), self.fold, targeted, usual
+            stages, summary_axes, self.is_present, labels.codes.astype(np.int32), self.fold, targeted, decoder
         )
 
         arrays: dict[str, np.ndarray] = {}
         for parts in self.stream.map(encoder):
-            arrays = arrays or {name: np.empty((len(self.fold), *p.shape[1:]), p.dtype) for name, p in parts.items()}
+            arrays = arrays or {name: np.zeros((len(self.fold), *p.shape[1:]), p.dtype) for name, p in parts.items()}
+            rows = slice(parts["rows"][0], parts["rows"][-1] + 1)
             for name, part in parts.items():
-                arrays[name][parts["rows"]] = part
+                if part[0].any() or part.any():  # zeros that are never written take no memory
+                    arrays[name][rows] = part
         self._remove_depth(arrays, encoder, reference.rows)
 
         codes = np.where(arrays.pop("is_usable"), labels.codes, -1)

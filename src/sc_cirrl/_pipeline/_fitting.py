@@ -1,8 +1,10 @@
 """One fit from start to finish: prepared data in, a result out."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
+import pandas as pd
 from scipy import sparse
 
 from sc_cirrl._data import Prepared, Problem, prepare
@@ -13,11 +15,11 @@ from sc_cirrl._pipeline._describing import log_performance
 from sc_cirrl._pipeline._effects import learn_effects, summary_axes
 from sc_cirrl._pipeline._encoding import Pass, Stages, require_room_for_results
 from sc_cirrl._pipeline._options import Options
-from sc_cirrl._predictor import fit_predictor
+from sc_cirrl._predictor import LinearStart, fit_predictor
 from sc_cirrl._store import Encoded, Genes, Model, Reading, Result
 from sc_cirrl._utils._arrays import linear_approximation
 from sc_cirrl._utils._cells import Cells
-from sc_cirrl._utils._cluster import one_blas_thread
+from sc_cirrl._utils._cluster import in_background, one_blas_thread
 from sc_cirrl._utils._messages import listing, logger
 
 _CELLS_FOR_GENES = 4000
@@ -68,11 +70,41 @@ def _describe_genes(stages: Stages, cells: Cells) -> Genes:
     latents, score, _ = stages(few.x, few.depth, np.full(len(few.env), -1))
     slopes, sd = linear_approximation(few.x, np.hstack([latents, score]))
     controls = cells.x[some(np.flatnonzero(cells.env == 0), _CELLS_FOR_GENES // 2)]
-    error = (stages.residuals(controls) ** 2).mean(axis=0)
+    error = (stages.representation.decoder.residuals(controls) ** 2).mean(axis=0)
     return Genes(slopes[:, : latents.shape[1]], slopes[:, latents.shape[1] :], sd, controls.mean(axis=0), error)
 
 
-def _fit_heads(encoded: Encoded, data: Prepared, options: Options, *, may_drop_score: bool) -> list[Head]:
+def _train(
+    problem: Problem, data: Prepared, cells: Cells, options: Options, rngs: tuple[np.random.Generator, ...]
+) -> tuple[Stages, pd.DataFrame | None, np.ndarray]:
+    """The latents and the predictor; the predictor's history; and the read-outs of the genes that effects need."""
+    preprocessor, training = data.preprocessor, options.training
+    learn_latents = partial(
+        learn_representation,
+        cells,
+        preprocessor.latent_genes,
+        objective=options.objective,
+        n_latent=None if options.n_latent == "auto" else int(options.n_latent),
+        training=training,
+        rng=rngs[0],
+        targeted=_targeted_genes(problem, data),
+    )
+    if not preprocessor.responses:
+        return Stages(preprocessor, learn_latents(), None), None, np.zeros((cells.x.shape[1], 0), np.float32)
+    if options.objective == "paper":
+        stages = Stages(preprocessor, learn_latents(), None)
+        return stages, None, summary_axes(cells, stages.representation)
+    with in_background(LinearStart.of, cells, data.is_allowed) as linear_start:
+        stages = Stages(preprocessor, learn_latents(), None)
+        latents, start = stages.latents(cells.x, cells.depth), linear_start()
+    # Where the latents explain every gene, no perturbation hit one directly, and swapping them would only bias.
+    swaps_genes = stages.representation.recipe != "recovered"
+    with in_background(summary_axes, cells, stages.representation) as axes:
+        predictor, history = fit_predictor(start, latents, training, rngs[1], swaps_genes=swaps_genes)
+        return replace(stages, predictor=predictor), history, axes()
+
+
+def _fit_heads(encoded: Encoded, data: Prepared, options: Options, may_drop_score: bool) -> list[Head]:
     """Each is fitted to every training cell, not only to the sample."""
     y, folds, heads = encoded.observed - encoded.offset, data.sample.folds, []
     all_sums = environment_sums(encoded.latents, encoded.left_out_score, y, data.split.env, data.sample.n_envs)
@@ -94,26 +126,8 @@ def fit_prepared(problem: Problem, data: Prepared, options: Options) -> Result:
     _check_responses(cells, preprocessor.responses, preprocessor.min_cells)
     require_room_for_results(len(split.env), len(preprocessor.responses))
 
-    representation = learn_representation(
-        cells,
-        preprocessor.latent_genes,
-        objective=options.objective,
-        n_latent=None if options.n_latent == "auto" else int(options.n_latent),
-        training=options.training,
-        rng=latent_rng,
-        targeted=_targeted_genes(problem, data),
-    )
-    is_recovered = representation.recipe == "recovered"
-    predictor, history = None, None
-    if has_responses and options.objective != "paper":
-        latents = Stages(preprocessor, representation, None).latents(cells.x, cells.depth)
-        # Where the latents explain every gene, no perturbation hit one directly, and swapping them would only bias.
-        predictor, history = fit_predictor(
-            cells, latents, data.is_allowed, options.training, predictor_rng, swaps_genes=not is_recovered
-        )
-    stages = Stages(preprocessor, representation, predictor)
-    genes = _describe_genes(stages, cells)
-    axes = summary_axes(cells, representation) if has_responses else np.zeros((n_genes, 0), np.float32)
+    stages, history, axes = _train(problem, data, cells, options, (latent_rng, predictor_rng))
+    representation, predictor, genes = stages.representation, stages.predictor, _describe_genes(stages, cells)
 
     reading, fold = Reading(problem.labelling, {}), split.fold.astype(np.int16)
     screen = Pass(data.stream, reading, problem.labels, problem.batch, fold, np.ones(n_genes, bool), split.env >= 0)
@@ -123,10 +137,11 @@ def fit_prepared(problem: Problem, data: Prepared, options: Options) -> Result:
     heads, calibration, effects = [], None, None
     if has_responses:
         # Only true latents can be trusted alone. On real screens the score gains most under shifts that no fold shows.
-        heads = _fit_heads(encoded, data, options, may_drop_score=is_recovered)
-        y = encoded.observed - encoded.offset
-        calibration = Calibration.of(split.env, fold, encoded.latents, encoded.left_out_score, y, head_rng)
-        training = Compared.of(encoded, preprocessor.min_cells, is_used=split.env >= 0)
+        with in_background(_fit_heads, encoded, data, options, representation.recipe == "recovered") as fitted_heads:
+            y = encoded.observed - encoded.offset
+            calibration = Calibration.of(split.env, fold, encoded.latents, encoded.left_out_score, y, head_rng)
+            training = Compared.of(encoded, preprocessor.min_cells, is_used=split.env >= 0)
+            heads = fitted_heads()
         effects = learn_effects(training, axes, heads, preprocessor, representation)
     model = Model(
         params=options.as_params() | {"control": problem.labelling.control},

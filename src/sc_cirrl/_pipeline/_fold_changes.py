@@ -10,10 +10,9 @@ import pandas as pd
 from anndata import AnnData
 from scipy import sparse
 
-from sc_cirrl._comparison import MIN_TESTED_CELLS, Design, adjusted, pvalue_of_differing
-from sc_cirrl._data import AllGenes
-from sc_cirrl._data._labels import joined
-from sc_cirrl._fold_changes import FDR, Observed, Sums, Tally, observe, shrink
+from sc_cirrl._comparison import MIN_TESTED_CELLS, Design
+from sc_cirrl._data import AllGenes, joined
+from sc_cirrl._fold_changes import FDR, Observed, Sums, Tally, observe, padj_differs, shrink
 from sc_cirrl._pipeline._comparing import Compared
 from sc_cirrl._utils._memory import require_memory
 from sc_cirrl._utils._messages import listing
@@ -40,20 +39,6 @@ def _observe(genes: AllGenes, designs: list[Design], compared: Compared) -> Iter
         yield observe(design, sums.pop(0), depth, compared.cells.latents, are_counts=genes.are_counts)
 
 
-def _padj_differs(contexts: list[Observed], rows: list[np.ndarray], n_cells: list[np.ndarray]) -> np.ndarray:
-    """For the contexts' stacked rows: is the observed change the same in all? Adjusted over all pairs."""
-    shape = (len(contexts), len(n_cells[0]), len(contexts[0].rate))
-    changes, variances = np.zeros(shape, np.float32), np.full(shape, np.inf, np.float32)
-    for i, observed in enumerate(contexts):
-        changes[i, rows[i]] = observed.change
-        variances[i, rows[i]] = np.where(
-            observed.is_detected, np.fmax(observed.variance, observed.null_variance), np.inf
-        )
-        variances[i, n_cells[i] < MIN_TESTED_CELLS] = np.inf
-    pvalues = [pvalue_of_differing(changes[:, i], variances[:, i].astype(float)) for i in range(shape[1])]
-    return adjusted(np.ravel(pvalues)).astype(np.float32).reshape(shape[1:])[np.concatenate(rows)]
-
-
 def _own_genes(layers: dict[str, np.ndarray], own: sparse.csr_array) -> pd.DataFrame:
     """What each row does to its target's gene. Of several targets, the one that changes least clearly."""
     pairs = own.nonzero()
@@ -78,7 +63,7 @@ def fold_change_table(compared: Compared, genes: AllGenes) -> AnnData:
     contexts = list(_observe(genes, designs, compared))
     for observed, kept in zip(contexts, rows, strict=True):
         observed.leave_out_of_depth(own[kept], genes.in_depth)
-    differs = {"padj_differs": _padj_differs(contexts, rows, [d.n_cells for d in wholes])} if is_grouped else {}
+    differs = {"padj_differs": padj_differs(contexts, rows, [d.n_cells for d in wholes])} if is_grouped else {}
     parts = [shrink(observed, own[kept]) for observed, kept in zip(contexts, rows, strict=True)]
     layers = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]} if is_grouped else parts[0]
 

@@ -53,7 +53,7 @@ def _cost_of_missing_genes(model: Model, is_present: np.ndarray) -> np.ndarray:
     return lost[: len(model.heads)]
 
 
-def _with_excess_error(result: Result, reference: Reference, stages: Stages, is_present: np.ndarray) -> Result:
+def _with_excess_error(result: Result, reference: Reference, is_present: np.ndarray) -> Result:
     """Add to each batch's squared errors what its measured controls show or, without those, what its genes do.
 
     One rule covers a lower depth, another cell line and another protocol.
@@ -62,7 +62,8 @@ def _with_excess_error(result: Result, reference: Reference, stages: Stages, is_
     usual = np.array([head.left_out_mse[0] for head in model.heads])
     squares = (result.observed[rows] - result.predicted[rows]) ** 2 - added[rows]
     measured = np.where(reference.are_controls[:, None], squares / usual, np.nan)
-    stand_ins = stand_in_ratio(stages.residuals(reference.x)[:, is_present], model.genes.control_error[is_present])
+    residuals = model.representation.decoder.residuals(reference.x)
+    stand_ins = stand_in_ratio(residuals[:, is_present], model.genes.control_error[is_present])
     batch = np.zeros(len(added), int) if result.batch is None else result.batch.codes
     shares, added = np.zeros(len(usual)), added.copy()
     for code in np.unique(batch[rows]):
@@ -102,4 +103,4 @@ def apply_model(screen: Screen, model: Model, locations: dict[str, Any], client:
         else f"Embedded {n_cells:,} cells."
     )
     result = Result.of(model, replace(encoded, added_variance=encoded.added_variance + lost.astype(np.float32)))
-    return _with_excess_error(result, reference, stages, new.is_present) if model.heads else result
+    return _with_excess_error(result, reference, new.is_present) if model.heads else result

@@ -4,13 +4,15 @@ Arrays have these models first, unless stated. Responses are in standard deviati
 """
 
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 
+from sc_cirrl._utils._arrays import narrow_product
 from sc_cirrl._utils._networks import Layers, forward
 
-_CELLS_AT_ONCE = 1024
+#: Cells times outputs, of the responses and of a hidden layer.
+_VALUES_AT_ONCE = 2**17
 
 
 @dataclass(frozen=True)
@@ -49,16 +51,29 @@ class Inputs:
     #: Standardises the context: the first latents, and the summaries of depth.
     context: Standardiser
 
+    @cached_property
+    def _distinct(self) -> tuple[np.ndarray, np.ndarray]:
+        """The models share most of their genes: each gene once, and where `genes` are among those."""
+        genes = np.unique(self.genes)
+        return genes, np.searchsorted(genes, self.genes)
+
     def split(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The shown genes, and the ridge's prediction from the others."""
-        shown = self.shown(x.take(self.genes, axis=1))
-        from_others = np.tensordot(x, self.other_coef, 1) + self.other_intercept
-        return shown.transpose(1, 0, 2), from_others.transpose(1, 0, 2)
+        genes, position = self._distinct
+        shown = x.T[genes][position]  # with the cells along the rows, a gene is quick to copy
+        shown -= self.shown.mean[..., None]
+        shown /= self.shown.scale[..., None]
+        from_others = narrow_product(x, self.other_coef.reshape(x.shape[1], -1))
+        from_others = from_others.reshape(len(x), *self.other_intercept.shape) + self.other_intercept
+        return shown.mT, from_others.transpose(1, 0, 2)
 
     def joined(self, shown: np.ndarray, from_others: np.ndarray, context: np.ndarray) -> np.ndarray:
         """(models, cells, inputs), with the shown genes first."""
-        shared = np.broadcast_to(self.context(context), (len(shown), *context.shape))
-        return np.concatenate([shown, from_others @ self.summary_axes, shared], axis=2)
+        n_shown, n_own = shown.shape[2], shown.shape[2] + self.summary_axes.shape[2]
+        inputs = np.empty((len(shown), n_own + context.shape[1], len(context)), np.float32).mT
+        inputs[..., :n_shown], inputs[..., n_shown:n_own] = shown, from_others @ self.summary_axes
+        inputs[..., n_own:] = np.asfortranarray(self.context(context))
+        return inputs
 
 
 @dataclass(frozen=True)
@@ -144,7 +159,8 @@ class Predictor:
         """Each cell's scores, which predict its responses less the controls'; and those of its fold's model alone."""
         context = np.column_stack([latents[:, : self.n_latent], depth])
         scores = np.empty((2, len(x), len(self.unit)), np.float32)
-        for rows in (slice(start, start + _CELLS_AT_ONCE) for start in range(0, len(x), _CELLS_AT_ONCE)):
+        step = max(_VALUES_AT_ONCE // (len(self.unit) + 64), 128)
+        for rows in (slice(start, start + step) for start in range(0, len(x), step)):
             scores[:, rows] = self.blend(*self.models(x[rows], context[rows]), fold[rows])
         scores *= self.unit
         return scores[0], scores[1]

@@ -1,6 +1,6 @@
 """Training the predictor, in steps: ridges, then networks on what they chose, then how far to trust the networks."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
@@ -10,7 +10,7 @@ from sc_cirrl._predictor._networks import Examples, train_networks
 from sc_cirrl._predictor._ridge import Ridges, fit_ridges
 from sc_cirrl._utils._arrays import balanced_sample, column_scale, group_means, principal_axes
 from sc_cirrl._utils._cells import Cells
-from sc_cirrl._utils._cluster import in_blocks
+from sc_cirrl._utils._cluster import in_slices
 from sc_cirrl._utils._networks import Training
 
 #: A network is shown at most this many genes, and a few more for many responses; each must have this |z|.
@@ -32,11 +32,11 @@ def _gene_standardiser(x: np.ndarray, weights: np.ndarray) -> Standardiser:
     """Halfway to unit variance, so that rare genes are not blown up; but no gene is lost to its units."""
     shares = (weights / weights.sum()).astype(np.float32)
 
-    def moments(rows: np.ndarray) -> np.ndarray:
+    def moments(rows: slice) -> np.ndarray:
         from_first = x[rows] - x[0]  # exactly zero for a constant gene
         return np.array([shares[rows] @ from_first, shares[rows] @ from_first**2], float)
 
-    offset, square = np.sum(list(in_blocks(moments, np.arange(len(x)))), axis=0)
+    offset, square = np.sum(list(in_slices(moments, len(x), 512)), axis=0)
     variance = np.maximum(square - offset**2, 0)
     scale = np.minimum(column_scale(np.sqrt(variance * variance.mean())), 5 * column_scale(variance))
     return Standardiser((x[0] + offset).astype(np.float32), scale.astype(np.float32))
@@ -69,7 +69,7 @@ def _examples(
         np.empty((*weights.shape, n_inputs), np.float32), np.empty((len(weights), *y.shape), np.float32), y
     )
 
-    def fill(rows: np.ndarray) -> None:
+    def fill(rows: slice) -> None:
         shown, from_others = inputs.split(cells.x[rows])
         leverage = np.minimum(weights[:, rows, None] * dof_per_weight[:, None], 0.5)
         residual = y[rows] - from_others - shown @ inputs.shown_coef
@@ -78,7 +78,7 @@ def _examples(
         examples.inputs[:, rows] = inputs.joined(shown, from_others, context[rows])
         examples.from_others[:, rows] = from_others
 
-    list(in_blocks(fill, np.arange(len(y)), 1024))
+    list(in_slices(fill, len(y), 1024))
     return examples
 
 
@@ -155,29 +155,43 @@ def _blend(models: Models, cells: Cells, context: np.ndarray, y: np.ndarray, rng
     )
 
 
+@dataclass(frozen=True)
+class LinearStart:
+    """The ridges, which need no latents. They and the networks learn from the cells that have a response."""
+
+    has_response: np.ndarray
+    cells: Cells
+    #: (models, cells).
+    weights: np.ndarray
+    genes: Standardiser
+    responses: Standardiser
+    ridges: Ridges
+
+    @classmethod
+    def of(cls, cells: Cells, is_allowed: np.ndarray) -> "LinearStart":
+        """Each model may use the genes that its row of `is_allowed` marks."""
+        has_response = np.asarray(~np.isnan(cells.y).all(1))
+        cells = cells if has_response.all() else cells[has_response]
+        is_visible = [*(cells.visible_to(fold) for fold in range(cells.folds.n_folds)), np.ones(len(cells.env), bool)]
+        weights = (cells.weights * is_visible).astype(np.float32)
+        genes, responses = _gene_standardiser(cells.x, weights[-1]), Standardiser.of(cells.y)
+        ridges = fit_ridges(cells.x, genes, responses(cells.y), weights, is_allowed)
+        return cls(has_response, cells, weights, genes, responses, ridges)
+
+
 def fit_predictor(
-    cells: Cells,
-    latents: np.ndarray,
-    is_allowed: np.ndarray,
-    training: Training,
-    rng: np.random.Generator,
-    *,
-    swaps_genes: bool,
+    start: LinearStart, latents: np.ndarray, training: Training, rng: np.random.Generator, *, swaps_genes: bool
 ) -> tuple[Predictor, pd.DataFrame]:
-    """Train on the cells that have a response, each model on its `is_allowed` genes. Also return the history."""
-    if not (has_response := ~np.isnan(cells.y).all(1)).all():
-        cells, latents = cells[has_response], latents[has_response]
-    is_visible = [*(cells.visible_to(fold) for fold in range(cells.folds.n_folds)), np.ones(len(cells.env), bool)]
-    weights = (cells.weights * is_visible).astype(np.float32)
-    genes, responses = _gene_standardiser(cells.x, weights[-1]), Standardiser.of(cells.y)
+    """Add the networks. Also return their history."""
+    cells, latents, weights = start.cells, latents[start.has_response], start.weights
     # The latents of a panel that is seen whole would add nothing, and would give its swapped genes away.
     n_latent = N_LATENT_INPUTS if cells.x.shape[1] > _SHOWN_GENES else 0
-    y, context = responses(cells.y), np.column_stack([latents[:, :n_latent], cells.depth])
+    y, context = start.responses(cells.y), np.column_stack([latents[:, :n_latent], cells.depth])
 
-    ridges = fit_ridges(cells.x, genes, y, weights, is_allowed)
-    inputs = _choose_inputs(ridges, genes, context)
-    examples = _examples(cells, context, y, weights, ridges, inputs)
+    inputs = _choose_inputs(start.ridges, start.genes, context)
+    examples = _examples(cells, context, y, weights, start.ridges, inputs)
     examples = replace(examples, y=np.hstack([y, _side_targets(latents, cells.env, y.shape[1])]))
     descent = train_networks(examples, weights, inputs.shown_coef, training, rng, swaps_genes=swaps_genes)
     models = Models(inputs, descent.weights, _novelty(examples.inputs[-1], cells, rng))
-    return Predictor(models, _blend(models, cells, context, y, rng), responses.scale, n_latent), descent.history()
+    blend = _blend(models, cells, context, y, rng)
+    return Predictor(models, blend, start.responses.scale, n_latent), descent.history()

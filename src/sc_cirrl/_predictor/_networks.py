@@ -74,10 +74,13 @@ def _batches(
     while True:
         counts = rng.multinomial(n_draws, weights / weights.sum(1, keepdims=True))
         draws = rng.permuted([np.repeat(np.arange(n_cells), own) for own in counts], axis=1)
-        for cells in np.split(draws, n_draws // size, axis=1):
+        # Each batch swaps the values at a stretch of these places.
+        places = np.divmod(rng.permutation(size * n_genes), n_genes)
+        starts = rng.integers(size * n_genes - n_swaps + 1, size=n_draws // size)
+        for cells, start in zip(np.split(draws, n_draws // size, axis=1), starts, strict=True):
             rows = cells + n_cells * np.arange(n_models)[:, None]
             x = inputs.take(rows, axis=0)
-            cell, gene = np.divmod(rng.choice(size * n_genes, n_swaps, replace=False), n_genes)
+            cell, gene = (part[start : start + n_swaps] for part in places)
             x[:, cell, gene] = x[:, cell - 1, gene]
             yield Examples(x, from_others.take(rows, axis=0), examples.y.take(cells, axis=0))
 

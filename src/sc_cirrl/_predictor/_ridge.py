@@ -5,12 +5,12 @@ All responses share a model's Gram matrix and its one factorisation, also where 
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
-from scipy import linalg
 
 from sc_cirrl._predictor._ensemble import Standardiser
-from sc_cirrl._utils._cluster import in_blocks
+from sc_cirrl._utils._cluster import in_slices, run_on_threads
 
 _SHARED_STEPS, _ADAPTIVE_STEPS, _SOLVER_STEPS = 6, 3, 10
 #: A response shares the Gram matrices of a set of cells if it is measured in this share of them.
@@ -48,9 +48,9 @@ class RidgeSolver:
     """Regressions on genes with this covariance, in cells that count as `n_cells` independent ones."""
 
     def __init__(self, covariance: np.ndarray, n_cells: float) -> None:
-        values, axes = linalg.eigh(covariance.astype(np.float32), driver="evd", check_finite=False)
-        self.values = np.maximum(values, 1e-6 * values[-1] + 1e-12).astype(float)[:, None]
-        self.covariance, self.axes, self.n_cells = covariance, axes.astype(float), n_cells
+        values, axes = np.linalg.eigh(covariance)  # unlike scipy's, it lets other threads run
+        self.values = np.maximum(values, 1e-6 * values[-1] + 1e-12)[:, None]
+        self.covariance, self.axes, self.n_cells = covariance, axes, n_cells
 
     def _shared_prior(self, rotated: np.ndarray, variance: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Each response's noise variance, and one prior variance for all its coefficients."""
@@ -101,7 +101,8 @@ def _sums_by_model(x: np.ndarray, genes: Standardiser, y: np.ndarray, weights: n
     is_seen = weights > 0
     kind = 2 ** np.arange(len(weights)) @ is_seen
 
-    def sums(rows: np.ndarray) -> np.ndarray:
+    def sums(cells: np.ndarray, some: slice) -> np.ndarray:
+        rows = cells[some]
         root = np.sqrt(weights[-1, rows])[:, None]
         weighted = genes(x[rows])
         weighted *= root
@@ -110,7 +111,7 @@ def _sums_by_model(x: np.ndarray, genes: Standardiser, y: np.ndarray, weights: n
     by_model = np.zeros((len(weights), x.shape[1], x.shape[1] + y.shape[1] + 1))
     for value in np.unique(kind[kind > 0]):
         rows = np.flatnonzero(kind == value)
-        by_model[is_seen[:, rows[0]]] += sum(in_blocks(sums, rows), np.float64(0))
+        by_model[is_seen[:, rows[0]]] += sum(in_slices(partial(sums, rows), len(rows)), np.float64(0))
     return np.split(by_model, [x.shape[1], -1], axis=2)
 
 
@@ -126,7 +127,8 @@ def _fit_models(
     covariance -= x_mean * x_mean.mT
     cross -= x_mean * y_mean[:, None]
     variance, n_cells = shares @ y**2 - y_mean.astype(float) ** 2, 1 / np.clip((shares**2).sum(1), 1e-12, 1)
-    solvers = [RidgeSolver(covariance[m][np.ix_(own, own)], float(n_cells[m])) for m, own in enumerate(is_allowed)]
+    problems = [(covariance[m][np.ix_(own, own)], float(n_cells[m])) for m, own in enumerate(is_allowed)]
+    solvers = list(run_on_threads(RidgeSolver, problems))
 
     def solved() -> Iterator[Ridges]:
         return (solvers[m](cross[m, own], variance[m]) for m, own in enumerate(is_allowed))

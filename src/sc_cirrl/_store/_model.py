@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -104,7 +104,11 @@ class Model:
     def predict(self, latents: np.ndarray, score: np.ndarray) -> np.ndarray:
         """(cells, responses), before any batch's level is added."""
         coef, score_coef, intercept = self.linear
-        return latents @ coef.T + score * score_coef + intercept
+        predicted = score * score_coef
+        if coef.any():  # the default head has only the score
+            predicted += latents @ coef.T
+        predicted += intercept
+        return predicted
 
 
 @dataclass(frozen=True)
@@ -117,6 +121,19 @@ class Reading:
     #: Whether they came through `predict` or `adapt` and not the fit, and whether through `adapt`.
     is_new: bool = False
     is_adapted: bool = False
+
+
+class Artefacts(NamedTuple):
+    """What the target's own transcript, depth and any background add to three of a cell's arrays."""
+
+    latents: np.ndarray
+    left_out_score: np.ndarray
+    observed: np.ndarray
+
+    @classmethod
+    def of(cls, columns: np.ndarray, n_responses: int) -> "Artefacts":
+        """Views of the one array that is stored."""
+        return cls(*np.split(columns, columns.shape[1] - np.array([2, 1]) * n_responses, axis=1))
 
 
 @dataclass(frozen=True)
@@ -141,7 +158,7 @@ class Encoded:
     offset: np.ndarray
     #: What the cell adds to the squared error by being unlike the training screen.
     added_variance: np.ndarray
-    #: What the target's own transcript, depth and any background add to (latents, left_out_score, observed).
+    #: The columns of `Artefacts`, side by side.
     artefacts: np.ndarray
 
     @property
@@ -163,6 +180,7 @@ class Result(Encoded):
 
     @classmethod
     def of(cls, model: Model, cells: Encoded) -> "Result":
-        predicted = model.predict(cells.latents, cells.score) + cells.offset
+        predicted = model.predict(cells.latents, cells.score)
+        predicted += cells.offset
         arrays = {name: getattr(cells, name) for name in Encoded.__dataclass_fields__}
         return cls(**arrays, model=model, predicted=predicted)

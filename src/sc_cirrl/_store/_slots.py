@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 
-from sc_cirrl._data import Screen, as_list, column, in_memory, modalities
+from sc_cirrl._data import Screen, as_list, column, computed, in_memory, modalities
 from sc_cirrl._latents import ENCODERS
 from sc_cirrl._store._model import Model, Reading, Result
 from sc_cirrl._store._old import OLD_ENCODERS, migrated_model, migrated_result, stored_predictor
@@ -94,9 +94,7 @@ def _loaded(value: Any) -> Any:
     """`read_lazy` leaves even the arrays of `uns` on disk."""
     if isinstance(value, dict):
         return {name: _loaded(item) for name, item in value.items()}
-    if hasattr(value, "to_memory"):
-        return in_memory(value)
-    return value.compute(scheduler="synchronous") if hasattr(value, "compute") else value
+    return in_memory(value) if hasattr(value, "to_memory") else computed(value)
 
 
 @contextmanager
@@ -157,6 +155,9 @@ def read_result(data: Any, key: str | None) -> Result:
             f"These cells have no predictions from the model {key!r}, as {error} is missing. "
             "Run `sc_cirrl.tl.predict` on them."
         ) from error
+    # Joining screens may reorder the categories, and the tables' rows follow them.
+    control = reading.labelling.control_name
+    arrays["env"] = arrays["env"].reorder_categories(sorted(found["env"].categories, key=lambda n: (n != control, n)))
     return Result(model=model, reading=reading, target=found.get("target"), batch=found.get("batch"), **arrays)
 
 

@@ -3,6 +3,8 @@
 import numpy as np
 from scipy import linalg, sparse
 
+_NARROW, _FEW_ROWS = 64, 8
+
 
 def group_sums(values: np.ndarray, codes: np.ndarray, n_groups: int) -> np.ndarray:
     """Add up the rows of `values` that share a code."""
@@ -44,6 +46,23 @@ def balanced_sample(codes: np.ndarray, size: int, rng: np.random.Generator) -> n
     return np.sort(np.argpartition(random_ranks(codes, rng) + rng.random(len(codes)), size)[:size])
 
 
+def narrow_product(x: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """`x @ weights`. For few columns BLAS spends most of its time repacking `x`, unless it gets a few rows at once."""
+    if weights.shape[1] > _NARROW:
+        return x @ weights
+    product, weights = np.empty((len(x), weights.shape[1]), np.result_type(x, weights)), np.ascontiguousarray(weights)
+    n_slabs, n = len(x) // _FEW_ROWS, len(x) - len(x) % _FEW_ROWS
+    slabs, out = (rows[:n].reshape(n_slabs, _FEW_ROWS, rows.shape[1]) for rows in (x, product))
+    np.matmul(slabs, weights, out=out)
+    product[n:] = x[n:] @ weights
+    return product
+
+
+def some_columns(x: np.ndarray, columns: np.ndarray) -> np.ndarray:
+    """These sorted columns, not to be written to: the first few come as a view."""
+    return x[:, : len(columns)] if not len(columns) or columns[-1] == len(columns) - 1 else x.take(columns, axis=1)
+
+
 def weighted_gram(x: np.ndarray, weights: np.ndarray) -> np.ndarray:
     scaled = x * np.sqrt(weights).astype(x.dtype)[:, None]
     return (scaled.T @ scaled).astype(np.float64)
@@ -78,13 +97,3 @@ def linear_approximation(x: np.ndarray, outputs: np.ndarray) -> tuple[np.ndarray
     correlation = covariance / np.outer(scale, scale) + 1e-3 * np.eye(len(scale))
     cross = x.T @ (outputs - outputs.mean(0)).astype(np.float32) / len(x) / scale[:, None]
     return linalg.cho_solve(linalg.cho_factor(correlation), cross), scale
-
-
-def leading_axes(centred: np.ndarray, n: int) -> tuple[np.ndarray, np.ndarray]:
-    """The `n` largest variances and their axes, roughly, by subspace iteration. It never forms the covariance."""
-    basis = np.random.default_rng(0).standard_normal((centred.shape[1], min(n + 8, centred.shape[1])), np.float32)
-    for _ in range(3):
-        basis = np.linalg.qr(centred.T @ (centred @ basis))[0]
-    scores = (centred @ basis).astype(float)
-    values, axes = principal_axes(scores.T @ scores / len(scores), n)
-    return values, basis @ axes

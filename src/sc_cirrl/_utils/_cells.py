@@ -52,9 +52,5 @@ class Cells:
         """Mark the cells that a fold's model may learn from."""
         return ~self.folds.is_hidden[fold, self.env] & (self.fold != fold)
 
-    def with_genes(self, genes: np.ndarray) -> "Cells":
-        """The same cells with some columns of `x`, in order."""
-        return self if len(genes) == self.x.shape[1] else replace(self, x=self.x.take(genes, axis=1))
-
     def __getitem__(self, rows: np.ndarray) -> "Cells":
         return replace(self, **{name: values[rows] for name, values in vars(self).items() if name != "folds"})

@@ -3,14 +3,13 @@
 import os
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from functools import cache
 from itertools import islice
 from typing import Any, TypeVar
 
-import numpy as np
 import scipy.linalg  # noqa: F401 - loads scipy's BLAS, so that the controller finds it
 from threadpoolctl import ThreadpoolController
 
@@ -45,26 +44,33 @@ def n_threads() -> int:
     return max(1, min(cores, int(asked) if asked.isdigit() else cores, _MAX_THREADS))
 
 
-def run_on_threads(function: Callable[..., Result], tasks: Iterable[tuple], threads: int) -> Iterator[Result]:
+def run_on_threads(function: Callable[..., Result], tasks: Sequence[tuple]) -> Iterator[Result]:
     """Yield `function(*task)` for each task, in order, taking up only a few tasks at a time."""
     with one_blas_thread():
-        if threads == 1:
+        if (threads := min(n_threads(), len(tasks))) <= 1:
             yield from run_tasks(function, tasks)
             return
         running: deque[Future[Result]] = deque()
         with ThreadPoolExecutor(threads) as pool:
             for task in tasks:
                 running.append(pool.submit(_Sealed(function, task)))
-                if len(running) > threads:
+                if len(running) > 2 * threads:
                     yield running.popleft().result()
             while running:
                 yield running.popleft().result()
 
 
-def in_blocks(function: Callable[[np.ndarray], Result], rows: np.ndarray, size: int = 4096) -> Iterator[Result]:
-    """Yield `function(some rows)` until `rows` are used up, on every thread allowed."""
-    blocks = [(rows[start : start + size],) for start in range(0, len(rows), size)]
-    return run_on_threads(function, blocks, max(1, min(n_threads(), len(blocks))))
+def in_slices(function: Callable[[slice], Result], n: int, size: int = 4096) -> Iterator[Result]:
+    """Yield `function(a slice)` until `n` positions are used up, on every thread allowed."""
+    return run_on_threads(function, [(slice(start, min(start + size, n)),) for start in range(0, n, size)])
+
+
+@contextmanager
+def in_background(function: Callable[..., Result], *arguments: Any) -> Iterator[Callable[[], Result]]:
+    """Yield what gives the call's result. If a second thread is allowed, the call runs there meanwhile."""
+    with ThreadPoolExecutor(1) as pool:
+        call = _Sealed(function, arguments)
+        yield pool.submit(call).result if n_threads() > 1 else call
 
 
 def run_tasks(function: Callable[..., Result], tasks: Iterable[tuple], client: Any = None) -> Iterator[Result]:

@@ -21,7 +21,7 @@ def given(options: Any) -> dict[str, Any]:
 
 @Parameter(name="*", group="Where things are")
 @dataclass(kw_only=True)
-class Locations:
+class Whereabouts:
     """Where things are in a screen."""
 
     env_key: str | None = None

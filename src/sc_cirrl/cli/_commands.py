@@ -14,7 +14,7 @@ from cyclopts import App, CycloptsError, Parameter
 
 from sc_cirrl import __version__, get, pl, pp, sim, tl
 from sc_cirrl._utils._messages import logger, suggestion
-from sc_cirrl.cli._arguments import Contrasts, GuideCalls, Locations, Names, Run, Settings, given
+from sc_cirrl.cli._arguments import Contrasts, GuideCalls, Names, Run, Settings, Whereabouts, given
 from sc_cirrl.cli._destination import destination
 from sc_cirrl.cli._open import opened
 from sc_cirrl.cli._report import Report
@@ -79,7 +79,7 @@ def _session(
     print(f"Wrote {run.out / 'report.html'} and its tables", file=sys.stderr)
 
 
-def _locate(data: Any, locations: Locations | None, calls: GuideCalls | None) -> dict[str, Any]:
+def _locate(data: Any, locations: Whereabouts | None, calls: GuideCalls | None) -> dict[str, Any]:
     """The arguments that say where things are, after labelling the cells from their guide calls if asked to."""
     arguments = given(locations)
     if calls is None:
@@ -91,7 +91,9 @@ def _locate(data: Any, locations: Locations | None, calls: GuideCalls | None) ->
     return arguments | {"env_key": "perturbation"}
 
 
-def _fit_arguments(data: Any, settings: Settings | None, locations: Locations | None, calls: GuideCalls | None) -> dict:
+def _fit_arguments(
+    data: Any, settings: Settings | None, locations: Whereabouts | None, calls: GuideCalls | None
+) -> dict:
     if calls and given(settings).get("sep", "+") != "+":
         raise ValueError("Labels from guide calls are joined by '+'. Leave out --sep.")
     arguments = given(settings) | _locate(data, locations, calls) | ({"sep": "+"} if calls else {})
@@ -136,7 +138,7 @@ def fit(
     *,
     run: Run,
     settings: Settings | None = None,
-    locations: Locations | None = None,
+    locations: Whereabouts | None = None,
     calls: GuideCalls | None = None,
     contrasts: Contrasts | None = None,
     n_folds: int | None = None,
@@ -169,7 +171,7 @@ def predict(
     model: Path,
     run: Run,
     key: str | None = None,
-    locations: Locations | None = None,
+    locations: Whereabouts | None = None,
     calls: GuideCalls | None = None,
     contrasts: Contrasts | None = None,
 ) -> None:
@@ -199,7 +201,7 @@ def cross_validate(
     *,
     settings: Settings | None = None,
     run: Run,
-    locations: Locations | None = None,
+    locations: Whereabouts | None = None,
     calls: GuideCalls | None = None,
     n_folds: int = 5,
     baselines: Names = None,

@@ -1,3 +1,4 @@
+from collections.abc import Iterator
 from functools import partial
 
 import numpy as np
@@ -6,32 +7,34 @@ from anndata import AnnData
 from scipy.special import chdtri
 
 from sc_cirrl._head import check_level
-from sc_cirrl._pipeline._comparing import require_labels
+from sc_cirrl._pipeline._comparing import require_labels, stored_labels
+from sc_cirrl._pipeline._describing import splits
 from sc_cirrl._store import Result, read_result
 from sc_cirrl._utils._arrays import group_means
 from sc_cirrl._utils._messages import listing
-from sc_cirrl.get._tables import Responses, by_response, describe
+from sc_cirrl.get._tables import Responses, by_response
 
 
-def _errors(result: Result, level: float, response: int) -> pd.DataFrame:
-    model, error = result.model, result.predicted[:, response] - result.observed[:, response]
-    is_scored = (result.env.codes >= 0) & ~np.isnan(error)
-    codes, position, sizes = np.unique(result.env.codes[is_scored], return_inverse=True, return_counts=True)
-    labels, error = pd.Index(result.env.categories[codes].astype(str), name="perturbation"), error[is_scored]
-    bias, mse, fourth = group_means(np.column_stack([error, error**2, (error**2) ** 2]), position, len(codes)).T
-    # A scaled χ² with as many degrees of freedom as the squares' spread implies, and no more than Gaussian errors have.
-    with np.errstate(divide="ignore", invalid="ignore"):
-        dof = np.fmin(2 * (sizes - 1) * mse**2 / np.maximum(fourth - mse**2, 0), sizes)
-    dof = np.where(sizes > 1, dof, 1)
-    low, high = (mse * dof / chdtri(dof, (1 + side * level) / 2) for side in (-1, 1))
-    head, env, about = (
-        model.heads[response],
-        model.training_env(labels, result.control),
-        describe(result, labels, response),
-    )
-    left_out = np.where((env >= 0) & head.is_trained[env], head.left_out_mse[env], np.nan)
-    columns = {"n_cells": sizes, "split": about["split"], "mse": mse, "mse_low": low, "mse_high": high, "bias": bias}
-    return pd.DataFrame(columns | {"left_out_mse": left_out, "targets_response": about["targets_response"]}, labels)
+def _errors(result: Result, level: float, responses: list[int]) -> Iterator[pd.DataFrame]:
+    model, labels = result.model, stored_labels(result)
+    names = pd.Index(result.env.categories.astype(str), name="perturbation")
+    own = (labels.carries @ model.preprocessor.targets_response(labels.target_names)).toarray()
+    own = own[pd.Index(labels.names).get_indexer(names)]
+    env, parts = model.training_env(names, result.control), splits(result, names, responses)
+    for r, split in zip(responses, parts.T, strict=True):
+        head, error = model.heads[r], result.predicted[:, r] - result.observed[:, r]
+        is_scored = (result.env.codes >= 0) & ~np.isnan(error)
+        codes, error = result.env.codes[is_scored], error[is_scored]
+        sizes = np.bincount(codes, minlength=len(names))
+        bias, mse, fourth = group_means(np.column_stack([error, error**2, (error**2) ** 2]), codes, len(names)).T
+        # A scaled χ² with the degrees of freedom that the squares' spread implies, but no more than Gaussian errors'.
+        with np.errstate(divide="ignore", invalid="ignore"):
+            dof = np.fmin(2 * (sizes - 1) * mse**2 / np.maximum(fourth - mse**2, 0), sizes)
+        dof = np.where(sizes > 1, dof, 1)
+        low, high = (mse * dof / chdtri(dof, (1 + side * level) / 2) for side in (-1, 1))
+        left_out = np.where((env >= 0) & head.is_trained[env], head.left_out_mse[env], np.nan)
+        columns = {"n_cells": sizes, "split": split, "mse": mse, "mse_low": low, "mse_high": high, "bias": bias}
+        yield pd.DataFrame(columns | {"left_out_mse": left_out, "targets_response": own[:, r]}, names)[sizes > 0]
 
 
 def errors(adata: AnnData, *, response: Responses = None, key: str | None = None, level: float = 0.95) -> pd.DataFrame:

@@ -78,9 +78,9 @@ def fold_changes(
     if fdr is not None:
         is_kept &= padj < fdr
     require_memory(100.0 * is_kept.sum(), f"A table of {is_kept.sum():,} rows", "Keep the hits with `fdr=0.05`.")
-    rows, columns = np.nonzero(is_kept)
-    order = np.lexsort((-np.abs(values[rows, columns]), padj[rows, columns], rows))
-    rows, columns = rows[order], columns[order]
+    kept = map(np.flatnonzero, is_kept)
+    by_row = [own[np.lexsort((-np.abs(values[row, own]), padj[row, own]))] for row, own in enumerate(kept)]
+    rows, columns = np.repeat(np.arange(len(values)), is_kept.sum(axis=1)), np.concatenate([np.zeros(0, int), *by_row])
 
     table = {name: result.obs[name].array.take(rows) for name in ("perturbation", "group") if name in result.obs}
     table["gene"] = pd.Categorical(result.var_names).take(columns)

@@ -1,4 +1,4 @@
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import partial
 
 import numpy as np
@@ -20,20 +20,26 @@ def stable_heads(model: Model, response: int, gammas: Iterable[float] | None) ->
     return [head.at(gamma) for gamma in values if gamma <= head.max_gamma or gamma == values[0]]
 
 
-def _path(result: Result, gammas: list[float] | None, response: int) -> pd.DataFrame:
+def _paths(result: Result, gammas: list[float] | None, responses: list[int]) -> Iterator[pd.DataFrame]:
     model, labels = result.model, pd.Index(result.env.categories.astype(str))
-    y = result.observed[:, [response]] - result.offset[:, [response]]
-    (sums,) = environment_sums(result.latents, result.score[:, [response]], y, result.env.codes, max(len(labels), 1))
-    is_unseen = splits(result, labels, response).isin(["holdout", "unseen"]).to_numpy()
-    held, parts = np.flatnonzero(is_unseen & (sums[: len(labels), 0, 0] > 0)), []
-    for head in stable_heads(model, response, gammas):
-        residual = np.r_[-head.intercept, -head.coef, 1]
-        for split, names, mse in (
-            ("left_out", model.trained[head.target >= 0], head.left_out_mse[head.target >= 0]),
-            ("holdout", labels[held], sums[held] @ residual @ residual / sums[held, 0, 0]),
-        ):
-            parts.append(pd.DataFrame({"perturbation": names, "split": split, "gamma": head.gamma, "mse": mse}))
-    return pd.concat([part for part in parts if len(part)] or parts[:1], ignore_index=True)
+    is_unseen = np.isin(splits(result, labels, responses), ["holdout", "unseen"])
+    rows = np.flatnonzero(np.append(is_unseen.any(axis=1), False)[result.env.codes])
+    y, score = (result.observed[rows] - result.offset[rows])[:, responses], result.score[rows][:, responses]
+    all_sums = environment_sums(result.latents[rows], score, y, result.env.codes[rows], max(len(labels), 1))
+    for r, sums, may_show in zip(responses, all_sums, is_unseen.T, strict=True):
+        heads, is_left_out = stable_heads(model, r, gammas), model.heads[r].target >= 0
+        held = np.flatnonzero(may_show & (sums[: len(labels), 0, 0] > 0))
+        residuals = np.array([np.r_[-head.intercept, -head.coef, 1] for head in heads])
+        of_held = np.einsum("eih,hi->he", sums[held] @ residuals.T, residuals) / sums[held, 0, 0]
+        mse = np.hstack([[head.left_out_mse[is_left_out] for head in heads], of_held])
+        yield pd.DataFrame(
+            {
+                "perturbation": np.tile(model.trained[is_left_out].append(labels[held]), len(heads)),
+                "split": np.tile(np.repeat(["left_out", "holdout"], [is_left_out.sum(), len(held)]), len(heads)),
+                "gamma": np.repeat([head.gamma for head in heads], mse.shape[1]),
+                "mse": mse.ravel(),
+            }
+        )
 
 
 def gamma_path(
@@ -68,4 +74,4 @@ def gamma_path(
     result = read_result(adata, key)
     if result.reading.is_adapted:
         raise ValueError("These predictions were adapted at one γ. Use `predict` instead of `adapt`.")
-    return by_response(result.model, response, partial(_path, result, None if gammas is None else list(gammas)))
+    return by_response(result.model, response, partial(_paths, result, None if gammas is None else list(gammas)))

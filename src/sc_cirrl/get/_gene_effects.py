@@ -7,12 +7,13 @@ from anndata import AnnData
 
 from sc_cirrl._store import Model, read_model
 from sc_cirrl.get._gamma_path import stable_heads
+from sc_cirrl.get._programs import latent_names
 from sc_cirrl.get._tables import Responses, by_response
 
 
 def _on_latents(model: Model) -> pd.DataFrame:
-    names = [f"latent_{i + 1}" for i in range(model.n_latent)]
-    return pd.DataFrame(model.genes.on_latents, pd.Index(model.preprocessor.genes, name="gene"), names)
+    genes = pd.Index(model.preprocessor.genes, name="gene")
+    return pd.DataFrame(model.genes.on_latents, genes, latent_names(model.n_latent), copy=True)
 
 
 def _on_prediction(model: Model, gammas: list[float], response: int) -> pd.DataFrame:
@@ -61,4 +62,5 @@ def gene_effects(
     model = read_model(adata, key)
     if not model.responses and gammas is None and response is None:
         return _on_latents(model)
-    return by_response(model, response, partial(_on_prediction, model, [] if gammas is None else list(gammas)))
+    table_of = partial(_on_prediction, model, [] if gammas is None else list(gammas))
+    return by_response(model, response, partial(map, table_of))

@@ -5,9 +5,8 @@ from anndata import AnnData
 from scipy import sparse
 
 from sc_cirrl._comparison import Design
-from sc_cirrl._data import Labels
-from sc_cirrl._data._labels import joined
-from sc_cirrl._latents._map import MAX_MAPPED, Regression, Shifts, blocks, directions
+from sc_cirrl._data import Labels, joined
+from sc_cirrl._latents._map import MAX_MAPPED, Departures, LatentFit, blocks, directions
 from sc_cirrl._pipeline._comparing import By, Compared, require_labels, screen_of, stored_labels
 from sc_cirrl._pipeline._describing import splits
 from sc_cirrl._store import Result, categorical, find, read_result
@@ -44,7 +43,7 @@ def _compared(result: Result, compared: Compared, design: Design, escape: np.nda
     members = sparse.hstack([sparse.csr_array(design.is_control[:, None].astype(float)), design.carries], format="csc")
     kept = np.flatnonzero(np.diff(members.indptr))
     table = _described(result, members[:, kept], np.append(result.control, compared.perturbations)[kept], escape)
-    shifts = Shifts.of(Regression.of(design, compared.latents))
+    shifts = Departures.of(LatentFit.of(design, compared.latents))
     table.obs["target"] = np.array([None, *_targets(result, compared.labels, compared.targets)])[kept]
     for name, of_controls in {"distance": 0, "pvalue": np.nan, "padj": np.nan}.items():
         table.obs[name] = np.append(of_controls, getattr(shifts, name))[kept]

@@ -1,27 +1,23 @@
-"""What the tables share: one part for each response, and what the fit knew of each label."""
+"""One table from a part for each response."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import pandas as pd
 
-from sc_cirrl._pipeline._comparing import stored_labels
-from sc_cirrl._pipeline._describing import splits
-from sc_cirrl._store import Model, Result
+from sc_cirrl._store import Model
 
 Responses = str | Sequence[str] | None
 
 
-def by_response(model: Model, response: Responses, table_of: Callable[[int], pd.DataFrame]) -> pd.DataFrame:
-    """The table of the response named, or of the model's only one. Otherwise `response` is the outer index level."""
-    positions = model.positions(response)
-    if isinstance(response, str) or len(model.responses) == 1:
-        return table_of(positions[0])
-    return pd.concat({model.responses[r]: table_of(r) for r in positions}, names=["response"])
+def by_response(
+    model: Model, response: Responses, tables_of: Callable[[list[int]], Iterable[pd.DataFrame]]
+) -> pd.DataFrame:
+    """The table of the response named, or of the model's only one. Otherwise `response` is the outer index level.
 
-
-def describe(result: Result, labels: pd.Index, response: int) -> pd.DataFrame:
-    """The `split` of each label, and whether it targets the response."""
-    found = stored_labels(result)
-    is_own = found.carries @ result.model.preprocessor.targets_response(found.target_names)[:, [response]]
-    own = found.names[is_own.nonzero()[0]]
-    return splits(result, labels, response).to_frame().assign(targets_response=labels.isin(own))
+    `tables_of` takes the responses' positions, so that it can do once what they share.
+    """
+    positions, names = model.positions(response), model.responses
+    tables = {names[r]: table for r, table in zip(positions, tables_of(positions), strict=True)}
+    if isinstance(response, str) or len(names) == 1:
+        return tables[names[positions[0]]]
+    return pd.concat(tables, names=["response"])

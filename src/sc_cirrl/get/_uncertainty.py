@@ -1,3 +1,4 @@
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -5,7 +6,6 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 
-from sc_cirrl._data import Labels
 from sc_cirrl._head import check_level, conformal_bound, environment_sums
 from sc_cirrl._pipeline._adapting import far_variance
 from sc_cirrl._pipeline._comparing import require_labels
@@ -26,24 +26,28 @@ def added_risks(adata: Any, key: str | None, level: float) -> tuple[np.ndarray |
     return result.added_risk, np.quantile(far, level, axis=0, method="higher") if len(far) else 0.0
 
 
-def _intervals(
-    result: Result, cells: pd.Index, far: tuple[Labels, np.ndarray], level: float, response: int
-) -> pd.DataFrame:
-    model, predicted = result.model, result.predicted[:, response]
+def _intervals(result: Result, cells: pd.Index, level: float, responses: list[int]) -> Iterator[pd.DataFrame]:
+    model, (labels, far) = result.model, far_variance(result)
     assert model.calibration is not None
-    head, (labels, of_label) = model.heads[response], far
-    added = result.added_variance[:, response] + np.append(of_label[:, response], 0)[labels.codes]
-    fitted = result.latents @ head.coef[:-1] + result.score[:, response] * head.coef[-1] + head.intercept
-    lower, upper = predicted + model.calibration.margins(head, response, fitted, added, level).T
-    return pd.DataFrame({"pred": predicted, "lower": lower, "upper": upper}, cells)
+    for r in responses:
+        head, predicted = model.heads[r], result.predicted[:, r].copy()
+        added = result.added_variance[:, r] + np.append(far[:, r], 0)[labels.codes]
+        fitted = (
+            result.latents @ head.coef[:-1].astype(np.float32) + result.score[:, r] * head.coef[-1] + head.intercept
+        )
+        lower, upper = predicted + model.calibration.margins(head, r, fitted, added, level).T
+        yield pd.DataFrame({"pred": predicted, "lower": lower, "upper": upper}, cells)
 
 
-def _shifts(result: Result, env: pd.Categorical, unlike: np.ndarray, response: int) -> pd.DataFrame:
-    labels, score = pd.Index(env.categories.astype(str), name="perturbation"), result.left_out_score[:, [response]]
-    (sums,) = environment_sums(result.latents, score, np.zeros_like(score), env.codes, len(labels))
-    covering = result.model.heads[response].covering_gamma(sums[:, :-1, :-1])
-    columns = {"n_cells": sums[:, 0, 0].astype(int), "split": splits(result, labels, response)}
-    return pd.DataFrame(columns | {"covering_gamma": covering, "unlike_training": labels.isin(unlike)}, labels)
+def _shifts(result: Result, responses: list[int]) -> Iterator[pd.DataFrame]:
+    env, score, (labels, far) = result.env.remove_unused_categories(), result.left_out_score, far_variance(result)
+    names, score = pd.Index(env.categories.astype(str), name="perturbation"), score[:, responses]
+    is_unlike = names.isin(labels.names[far.any(axis=1)])
+    all_sums = environment_sums(result.latents, score, np.zeros_like(score), env.codes, len(names))
+    for r, sums, split in zip(responses, all_sums, splits(result, names, responses).T, strict=True):
+        covering = result.model.heads[r].covering_gamma(sums[:, :-1, :-1])
+        columns = {"n_cells": sums[:, 0, 0].astype(int), "split": split}
+        yield pd.DataFrame(columns | {"covering_gamma": covering, "unlike_training": is_unlike}, names)
 
 
 def risk_bound(adata: AnnData, *, level: float = 0.9, response: str | None = None, key: str | None = None) -> float:
@@ -117,9 +121,7 @@ def intervals(
     """
     check_level(level)
     result = read_result(adata, key)
-    result.model.positions(response)
-    table_of = partial(_intervals, result, find(adata, key)[0].obs_names, far_variance(result), level)
-    return by_response(result.model, response, table_of)
+    return by_response(result.model, response, partial(_intervals, result, find(adata, key)[0].obs_names, level))
 
 
 def shifts(adata: AnnData, *, response: Responses = None, key: str | None = None) -> pd.DataFrame:
@@ -151,7 +153,4 @@ def shifts(adata: AnnData, *, response: Responses = None, key: str | None = None
     """
     result = read_result(adata, key)
     require_labels(result)
-    result.model.positions(response)
-    labels, far = far_variance(result)
-    table_of = partial(_shifts, result, result.env.remove_unused_categories(), labels.names[far.any(axis=1)])
-    return by_response(result.model, response, table_of)
+    return by_response(result.model, response, partial(_shifts, result))

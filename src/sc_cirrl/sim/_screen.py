@@ -12,9 +12,7 @@ from scipy import sparse
 
 from sc_cirrl._utils._files import replacing
 from sc_cirrl._utils._memory import require_memory
-from sc_cirrl.sim._genes import SIZE_SD, Genes, States
-from sc_cirrl.sim._perturbations import DOSE_SHAPE, Perturbations
-from sc_cirrl.sim._responses import Responses, true_effects
+from sc_cirrl.sim._truth import DOSE_SHAPE, SIZE_SD, Perturbations, Responses, States, Transcripts, true_effects
 
 _NOISE_SD = 0.5
 
@@ -57,7 +55,7 @@ class _Experiment:
 def _annotations(
     blocks: Iterable[sparse.csr_matrix],
     experiment: _Experiment,
-    genes: Genes,
+    genes: Transcripts,
     responses: Responses,
     rng: np.random.Generator,
 ) -> dict[str, Any]:
@@ -171,7 +169,7 @@ def screen(
     require_memory(n_bytes, "This simulation", "Pass `path=` to write it to a file.")
 
     truth, rng = np.random.default_rng(rng).spawn(2)
-    genes = Genes.draw(n_genes, n_programs, n_batches, density, truth)
+    genes = Transcripts.draw(n_genes, n_programs, n_batches, density, truth)
     perturbations = Perturbations.draw(n_perturbations, n_null, n_guides, n_programs, n_genes, truth)
     responses = Responses.draw(n_programs, n_genes, n_proteins, truth)
     experiment = _Experiment.draw(perturbations, n_cells, round(n_cells * control_fraction), n_batches, rng)

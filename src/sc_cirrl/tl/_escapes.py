@@ -3,7 +3,7 @@ import pandas as pd
 from anndata import AnnData
 
 from sc_cirrl._data import copy_of, in_memory
-from sc_cirrl._latents._map import HIT, Regression, Shifts, escape_probabilities
+from sc_cirrl._latents._map import HIT, Departures, LatentFit, escape_probabilities
 from sc_cirrl._pipeline._comparing import By, Compared
 from sc_cirrl._store import Result, check_writable, find, read_result
 from sc_cirrl._utils._cluster import one_blas_thread
@@ -84,8 +84,8 @@ def escapes(
     has_hit = np.zeros(len(compared.perturbations), bool)
     with one_blas_thread():
         for design in compared.designs.values():
-            fit = Regression.of(design, latents)
-            is_hit, expected = Shifts.of(fit).padj < HIT, _expected_shifts(result, compared, fit.shift)
+            fit = LatentFit.of(design, latents)
+            is_hit, expected = Departures.of(fit).padj < HIT, _expected_shifts(result, compared, fit.shift)
             escape[design.is_used] = escape_probabilities(fit, is_hit, expected)[design.is_used]
             has_hit |= is_hit
     logger.info(

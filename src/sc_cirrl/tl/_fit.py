@@ -72,8 +72,8 @@ def fit(
         Perturbations that are predicted and influence nothing.
     gamma
         How strong a shift to guard against: 0 fits the controls, 1 all training cells, more goes beyond them.
-        `"auto"` holds the head close to stage 2's prediction, unless some γ is clearly better on left-out
-        perturbations.
+        `"auto"` uses none, and takes the predictor as it is, unless some γ is clearly better on left-out
+        perturbations. That is not the model of `gamma=1`.
     n_latent
         The number of latents, up to 32. By default, as many as the screen supports.
     objective
@@ -157,7 +157,7 @@ def fit(
         The prediction, and the response in the same units. For several responses they are in `obsm`; see
         :func:`sc_cirrl.get.predictions`.
     `obsm["cirrl_score"]`, `obsm["cirrl_left_out_score"]`
-        Stage 2's score for each response, and that of a model blind to the cell's perturbation.
+        The predictor's score for each response, and that of a model blind to the cell's perturbation.
     `uns["cirrl"]`
         The model, as plain arrays.
 

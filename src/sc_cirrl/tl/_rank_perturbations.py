@@ -1,4 +1,5 @@
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -19,28 +20,33 @@ def _min_cells(result: Result) -> int:
     return max(result.model.preprocessor.min_cells, MIN_TESTED_CELLS)
 
 
-def _columns(evidence: Evidence, level: float) -> dict[str, np.ndarray]:
-    """As (perturbations, responses). A perturbation that is not tested has no p-value."""
-    residual, min_cells = evidence.residual, _min_cells(evidence.result)
+def _rankings(evidence: Evidence, level: float, responses: list[int]) -> list[pd.DataFrame]:
+    """One context's table for each response, without the perturbations that are not tested."""
+    residual, min_cells, names = evidence.residual, _min_cells(evidence.result), evidence.compared.perturbations
     estimate = unexplained(evidence.predicted, evidence.blind, residual)
     is_tested = (residual.n_cells >= min_cells) & evidence.has_reference(min_cells)
     pvalue = np.where(is_tested, np.maximum(2 * estimate.wrong_sign, residual.tail(estimate.z)), np.nan)
     low, high = estimate.interval(level)
     columns = {"effect": estimate.value, "effect_low": low, "effect_high": high, "pvalue": pvalue}
-    return columns | {"padj": adjusted(pvalue), "n_cells": residual.n_cells}
+    columns |= {"padj": adjusted(pvalue), "n_cells": residual.n_cells}
+    tables, is_unlike = [], evidence.is_unlike_training
+    for r, split in zip(responses, splits(evidence.result, names, responses).T, strict=True):
+        about = {"split": split, "targets_response": evidence.shifts.is_own[:, r], "unlike_training": is_unlike}
+        table = pd.DataFrame({name: values[:, r] for name, values in columns.items()} | about, names)
+        tables.append(table.iloc[np.lexsort((-np.abs(estimate.value[:, r]), pvalue[:, r]))].dropna(subset="pvalue"))
+    return tables
 
 
-def _ranking(evidence: Evidence, columns: dict[str, np.ndarray], response: int) -> pd.DataFrame:
-    own, perturbations = (
-        {name: values[:, response] for name, values in columns.items()},
-        evidence.compared.perturbations,
-    )
-    table = pd.DataFrame(own, perturbations).assign(
-        split=splits(evidence.result, perturbations, response),
-        targets_response=evidence.shifts.is_own[:, response],
-        unlike_training=evidence.is_unlike_training,
-    )
-    return table.iloc[np.lexsort((-np.abs(own["effect"]), own["pvalue"]))].dropna(subset="pvalue")
+def _tables(result: Result, compared: Compared, level: float, responses: list[int]) -> Iterator[pd.DataFrame]:
+    contexts = Evidence.of_contexts(result, compared)
+    by_context = [_rankings(evidence, level, responses) for evidence in contexts.values()]
+    for r, *rankings in zip(responses, *by_context, strict=True):
+        if not any(map(len, rankings)):
+            raise ValueError(
+                f"Ranking needs {_min_cells(result)} controls ({result.control!r}) and a perturbation as large, with "
+                f"values of {result.model.responses[r]!r}. For a response that was not measured, use `tl.effects`."
+            )
+        yield rankings[0] if None in contexts else pd.concat(rankings, keys=list(contexts), names=["group"])
 
 
 def rank_perturbations(
@@ -95,17 +101,4 @@ def rank_perturbations(
     result.model.positions(response)
     compared = Compared.read(adata, key, result, by=by, groupby=groupby, replicate_key=replicate_key)
     with one_blas_thread():
-        contexts = {
-            name: (found, _columns(found, level)) for name, found in Evidence.of_contexts(result, compared).items()
-        }
-
-    def table(r: int) -> pd.DataFrame:
-        rankings = {name: _ranking(evidence, columns, r) for name, (evidence, columns) in contexts.items()}
-        if not any(map(len, rankings.values())):
-            raise ValueError(
-                f"Ranking needs {_min_cells(result)} controls ({result.control!r}) and a perturbation as large, with "
-                f"values of {result.model.responses[r]!r}. For a response that was not measured, use `tl.effects`."
-            )
-        return rankings[None] if groupby is None else pd.concat(rankings, names=["group"])
-
-    return by_response(result.model, response, table)
+        return by_response(result.model, response, partial(_tables, result, compared, level))

@@ -3,5 +3,3 @@
 from sc_cirrl._store._old._latents import OLD_ENCODERS
 from sc_cirrl._store._old._migrate import migrated_model, migrated_result
 from sc_cirrl._store._old._predictor import stored_predictor
-
-__all__ = ["OLD_ENCODERS", "migrated_model", "migrated_result", "stored_predictor"]

@@ -24,7 +24,7 @@ UNKNOWN_VARIANCE = 1e30
 
 
 @dataclass(frozen=True)
-class Inputs:
+class _EnsembleInputs:
     """What the networks see. `genes`, `gene_is_used` and `other_genes_coef` have a row for each fold, then for all."""
 
     mean: np.ndarray
@@ -41,7 +41,7 @@ class Inputs:
 class EnsembleEncoder:
     """Follows the networks where they can be trusted, and a ridge elsewhere."""
 
-    inputs: Inputs
+    inputs: _EnsembleInputs
     layers: Layers
     network_fold: np.ndarray
     ridge: np.ndarray

@@ -164,7 +164,7 @@ def _by_label(entry: dict[str, Any], model: Model, env: pd.Categorical, control:
     labels, means, own = pd.Index(kept["labels"]), kept["means"], np.zeros(kept["means"].shape)
     origin = means[labels == control][0] if control in labels else genes.control_mean
     targeted = tuple(kept["targeted_pairs"].T)
-    own[targeted] = (decoder.precision_times(means - origin) / decoder.precision_diagonal)[targeted]
+    own[targeted] = replace(decoder, mean=origin).some_residuals(means, *targeted)
     rows = np.append(labels.get_indexer(env.categories), 0)[env.codes]
     return ((means - own) @ axes).astype(np.float32)[rows], (own @ slopes).astype(np.float32)[rows]
 
