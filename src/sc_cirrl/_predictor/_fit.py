@@ -114,7 +114,7 @@ def _novelty(points: np.ndarray, cells: Cells, rng: np.random.Generator) -> Nove
     return Novelty(np.array(centres), float(max(np.median(distances), 0.02 * points.var(0).sum())))
 
 
-def _weigh(left_out: np.ndarray, env: np.ndarray, novelty: np.ndarray, n_cells: int) -> tuple[float, float, float]:
+def _weigh(left_out: np.ndarray, env: np.ndarray, novelty: np.ndarray, n_cells: float) -> tuple[float, float, float]:
     """The networks' and the ridge's shares, and the ridge's error, from columns of (network, ridge, response).
 
     On few cells the networks overfit, and their left-out fit within environments decides. On many it misleads,
@@ -138,7 +138,9 @@ def _weigh(left_out: np.ndarray, env: np.ndarray, novelty: np.ndarray, n_cells: 
 
 def _blend(models: Models, cells: Cells, context: np.ndarray, y: np.ndarray, rng: np.random.Generator) -> Blend:
     some = balanced_sample(np.minimum(cells.env, 1) * (1 + cells.env % 3), _SAMPLE, rng)  # a quarter are controls
-    n_cells, env, fold = (~np.isnan(y)).sum(0), cells.env[some], cells.fold[some]
+    # Where a few cells hold most of a response's variance, the networks have only those to learn from.
+    n_cells = (~np.isnan(y)).sum(0) * 3 / np.maximum(np.nanmean(np.square(y * y), axis=0), 3)
+    env, fold = cells.env[some], cells.fold[some]
     network, ridge, novelty = models(cells.x[some], context[some])
     own = (fold, np.arange(len(some)))
     left_out, novelty = np.stack([network[own], ridge[own], y[some]], axis=2), novelty[own]
