@@ -104,5 +104,5 @@ def test_the_readouts_keep_the_length_of_any_shift():
     rng = np.random.default_rng(0)
     loadings, x = rng.normal(size=(1000, 5)), rng.normal(size=(500, 1000))
     axes = choose_axes(x, np.arange(500) % 10, loadings, np.ones(1000))
-    assert axes.shape == (1000, 5 + 16)
+    assert axes.shape == (1000, 64)
     assert ((x @ axes) ** 2).sum() == pytest.approx((x**2).sum(), rel=0.05)

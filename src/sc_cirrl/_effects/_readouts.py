@@ -8,7 +8,7 @@ from sc_cirrl._comparison import Design
 from sc_cirrl._effects._errors import UNKNOWN
 from sc_cirrl._utils._arrays import group_means, principal_axes
 
-_MAX_READOUTS, _MAX_PROGRAMS, _MAX_PATTERNS, _N_RANDOM = 64, 32, 16, 16
+_MAX_READOUTS, _MAX_PROGRAMS, _MAX_PATTERNS = 64, 32, 16
 #: Added to each gene's noise, as a share of the mean, so that switching on a silent gene is no endless distance.
 _NOISE_FLOOR = 0.02
 #: A gene's own variance is mostly counting noise, which averages out. This share of it is real.
@@ -47,7 +47,7 @@ def choose_axes(x: np.ndarray, env: np.ndarray, loadings: np.ndarray, own_varian
     chosen = np.hstack([programs, patterns[:, np.sqrt(squares) > np.sqrt(z.shape).sum()]])  # the edge of pure noise
 
     n_left = len(noise_sd) - chosen.shape[1]
-    n_random = max(n_left, 0) if len(noise_sd) <= _MAX_READOUTS else _N_RANDOM
+    n_random = max(min(n_left, _MAX_READOUTS - chosen.shape[1]), 0)
     axes = np.linalg.qr(np.hstack([chosen, np.random.default_rng(0).standard_normal((len(noise_sd), n_random))]))[0]
     axes[:, chosen.shape[1] :] *= np.sqrt(max(n_left, 1) / max(n_random, 1))
     return (axes / noise_sd[:, None]).astype(np.float32)

@@ -9,9 +9,9 @@ from scipy import sparse
 from sc_cirrl._effects._readouts import Readouts
 from sc_cirrl._head import linear_by_fit
 
-#: A shift is unlike anything in training if its unexplored part has this squared length, in a cell's standard
-#: deviations. A response then gets this many times a cell's variance for each factor of e beyond it.
-_UNLIKE, _FAR_VARIANCE = 2.0, 1.8
+#: A shift is unlike anything in training if its unexplored part is over one standard deviation of a cell long. A
+#: response then gets this many times a cell's variance for each factor of e in the square of that.
+_FAR_VARIANCE = 1.3
 
 
 @dataclass(frozen=True)
@@ -81,5 +81,5 @@ class EffectsModel:
 
     def far_variance(self, shifts: np.ndarray, variances: np.ndarray) -> np.ndarray:
         """It is 0 unless the shift is unlike anything in training. Then it may be a pathway that the response is in."""
-        excess = np.log(np.maximum(self.unexplored(shifts, variances) / _UNLIKE, 1))
+        excess = np.log(np.maximum(self.unexplored(shifts, variances), 1))
         return np.outer(excess, _FAR_VARIANCE * self.cell_variance)
