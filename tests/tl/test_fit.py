@@ -227,3 +227,18 @@ def test_a_model_fitted_with_cuda_predicts_on_the_cpu(counts, objective):
     )
     assert_same_predictions(predicted(counts, on_gpu), on_gpu)
     assert get.errors(on_gpu)["mse"].mean() == pytest.approx(get.errors(on_cpu)["mse"].mean(), rel=0.15)
+
+
+def test_stages_that_run_side_by_side_give_the_same_model(counts, monkeypatch):
+    results = []
+    for threads in (1, 3):
+        monkeypatch.setattr("sc_cirrl._utils._cluster.n_threads", lambda n=threads: n)
+        results.append(tl.effects(fit(counts.copy(), holdout="gene1")))
+    assert results[0].equals(results[1])
+
+
+def test_a_response_that_is_on_in_a_few_cells_beats_its_mean():
+    adata = sc_cirrl.sim.screen(n_cells=5000, n_genes=100, n_perturbations=20, rng=2)
+    adata.obs["reporter"] = 1.0 * (adata.obs["fitness"] > adata.obs["fitness"].quantile(0.965))
+    tl.fit(adata, env_key="target", response="reporter")
+    assert get.responses(adata).loc["reporter", "gain"] > 0.03

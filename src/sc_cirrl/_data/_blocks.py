@@ -105,7 +105,10 @@ def row_totals(block: Block, columns: np.ndarray, dtype: type = np.float64) -> n
     is_wanted: np.ndarray = np.zeros(block.shape[1], dtype)
     is_wanted[columns] = 1
     with np.errstate(over="ignore", invalid="ignore"):
-        totals = np.einsum("ij,j->i", block, is_wanted) if isinstance(block, np.ndarray) else block @ is_wanted
+        if isinstance(block, np.ndarray):
+            totals = np.einsum("ij,j->i", block, is_wanted)
+        else:
+            totals = block.sum(axis=1) if is_wanted.all() and block.dtype == dtype else block @ is_wanted
         if not np.isfinite(totals).all():  # perhaps from a NaN in a column that is not wanted
             return take_columns(block, columns) @ np.ones(len(columns))
     return totals.astype(float)

@@ -17,7 +17,7 @@ from sc_cirrl._data._split import Split
 from sc_cirrl._data._stream import Chunker
 from sc_cirrl._utils._arrays import group_sums, whitener
 
-#: Panels up to this size are used whole, and the representation gets this many genes of a larger one.
+#: Panels up to this size are used whole, and of a larger one the representation and each response get this many genes.
 SMALL_PANEL = 512
 MAX_PREDICTORS = 1280
 #: The published method takes the most variable genes.
@@ -124,7 +124,7 @@ def _places(scores: np.ndarray) -> np.ndarray:
     """
     turn, threshold = np.full(len(scores), np.inf), chdtri(1, 1 / len(scores))
     for response, score in enumerate(scores.T):
-        size = min(max((score > threshold).sum(), 8), MAX_PREDICTORS, len(score) - 1)
+        size = min(max((score > threshold).sum(), 8), SMALL_PANEL, len(score) - 1)
         best = np.sort(np.argpartition(-score, size)[:size])
         best = best[np.argsort(-score[best], kind="stable")]
         turn[best] = np.minimum(turn[best], np.arange(size) + response / scores.shape[1])

@@ -43,7 +43,8 @@ class Tally:
 
     def __call__(self, rows: np.ndarray, values: Any, depth: np.ndarray) -> tuple[list[tuple[np.ndarray, Any]], Any]:
         """Rows to add to `Sums.totals`, each with its position there; and the sampled cells. No depth, no part."""
-        cells, sums = (index.astype(np.int32) for index in self.summed[rows].multiply(depth[:, None] > 0).nonzero())
+        by_sum = self.summed[rows].multiply(depth[:, None] > 0).T.tocsr()  # in this order, the totals stay in the cache
+        sums, cells = (index.astype(np.int32) for index in by_sum.nonzero())
         both, per_depth = values.astype(np.complex64), (1 / np.where(depth > 0, depth, np.inf)).astype(np.float32)
         if sparse.issparse(values):
             both.data.imag = values.data**2 * per_depth.repeat(np.diff(values.indptr))

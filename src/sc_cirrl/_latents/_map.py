@@ -189,7 +189,7 @@ def escape_probabilities(fit: LatentFit, is_hit: np.ndarray, expected: np.ndarra
         mean = (carries.T @ z + prior_cells * expected) / weight[:, None]
         # A slight shift of all the cells looks just like a clear one of a few, and such cells are like the controls.
         mean /= np.clip(np.linalg.norm(mean, axis=1, keepdims=True), 1e-100, 1)
-        from_mean = squares - 2 * np.einsum("ij,ij->i", z, mean[group]) + _squares(mean)[group]
+        from_mean = squares - 2 * np.einsum("ij,ij->i", z, mean.take(group, axis=0)) + _squares(mean)[group]
         from_others = from_mean / (1 - is_perturbed / weight[group]) ** 2
         log_odds = np.log((n_perturbed + 1) / (sizes - n_perturbed + 1))
         is_perturbed = expit(log_odds[group] + (squares - from_others) / 2)

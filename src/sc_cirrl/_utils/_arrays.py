@@ -24,18 +24,23 @@ def group_moments(columns: np.ndarray, codes: np.ndarray, n_groups: int) -> np.n
     return np.stack([group_sums(columns * column[:, None], codes, n_groups) for column in columns.T], axis=1)
 
 
+def _stable_order(codes: np.ndarray) -> np.ndarray:
+    """For speed: numpy sorts 16-bit integers in linear time."""
+    return np.argsort(codes.astype(np.int16) if codes.max(initial=0) < 2**15 else codes, kind="stable")
+
+
 def members(codes: np.ndarray, n_groups: int) -> list[np.ndarray]:
     """Each group's positions. Negative codes belong to none."""
-    order = np.argsort(codes, kind="stable")
+    order = _stable_order(codes)
     return np.split(order, np.searchsorted(codes[order], np.arange(n_groups)))[1:]
 
 
 def random_ranks(codes: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """Number the members of each group from 0, in random order."""
     shuffled = rng.permutation(len(codes))
-    order = shuffled[np.argsort(codes[shuffled], kind="stable")]
+    order = shuffled[_stable_order(codes[shuffled])]
     ranks = np.empty(len(codes), np.intp)
-    ranks[order] = np.arange(len(codes)) - np.searchsorted(codes[order], codes[order])
+    ranks[order] = np.arange(len(codes)) - np.searchsorted(ordered := codes[order], ordered)
     return ranks
 
 
