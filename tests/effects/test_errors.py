@@ -1,8 +1,9 @@
 import numpy as np
 import pytest
 from scipy import optimize, stats
+from sklearn.linear_model import Ridge
 
-from sc_cirrl._effects import Estimate, Forecast, Misses, Posterior
+from sc_cirrl._effects import Estimate, Forecast, Misses, Posterior, own_slopes
 from sc_cirrl._effects._errors import Errors, fitted_scale
 
 
@@ -48,3 +49,15 @@ def test_being_far_widens_a_clear_effect_only_outwards():
     value, variance = np.array([[1.0], [-1], [0.01]]), np.full((3, 1), 0.01)
     near, far = (Estimate(value, Errors.of(variance), variance, np.array(extra)).interval(0.9) for extra in (0, 4))
     assert (np.hstack(far) != np.hstack(near)).tolist() == [[False, True], [True, False], [True, True]]
+
+
+def test_own_slopes_are_a_ridge_regression_on_each_responses_known_cells():
+    rng = np.random.default_rng(0)
+    predicted, latents, residuals = rng.normal(size=(40, 2)), rng.normal(size=(40, 4)), rng.normal(size=(40, 2))
+    residuals[10:, 0] = residuals[25:, 1] = np.nan
+    added = own_slopes(predicted, latents, residuals, missed := np.array([0.6, 3]))
+    for r, n_known in enumerate((10, 25)):
+        x = np.column_stack([predicted[:, r], latents / 2])
+        x -= x.mean(axis=0)
+        ridge = Ridge(3 / missed[r], fit_intercept=False).fit(x[:n_known], residuals[:n_known, r])
+        np.testing.assert_allclose(added[:, r], ridge.predict(x), atol=1e-10)

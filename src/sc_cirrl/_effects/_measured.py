@@ -11,7 +11,7 @@ import numpy as np
 from sc_cirrl._comparison import Contrast
 from sc_cirrl._effects._errors import IS_ORDINARY, UNKNOWN, Errors, Estimate, Forecast, fitted_scale
 from sc_cirrl._effects._process import STRETCH_SD
-from sc_cirrl._utils._arrays import group_moments, group_sums
+from sc_cirrl._utils._arrays import group_sums
 
 _N_ROUNDS = 3
 #: A search for direct effects allows for this many times as many, or they would pass for large ordinary errors.
@@ -110,15 +110,22 @@ class Posterior:
         return self.correction**2 + self.errors.mean(self.errors.variances)
 
 
-def own_slopes(features: np.ndarray, residuals: np.ndarray, group: np.ndarray, missed: np.ndarray) -> np.ndarray:
-    """What each group's ridge regression of its known residuals adds to its cells, for one response.
+def own_slopes(predicted: np.ndarray, latents: np.ndarray, residuals: np.ndarray, missed: np.ndarray) -> np.ndarray:
+    """What a ridge regression of one perturbation's known residuals adds to its cells, as (cells, responses).
 
-    `features` are centred in each group, and `missed` is its `Posterior.mean_square` over a cell's variance.
+    Each response has a slope on its own prediction and on each latent, which come in standard deviations. `missed` is
+    the perturbation's `Posterior.mean_square` over a cell's variance.
     """
-    rows, prior = np.flatnonzero(~np.isnan(residuals)), _OWN_SLOPES * missed[:, None, None]
-    sums = prior * group_moments(np.column_stack([features[rows], residuals[rows]]), group[rows], len(missed))
-    slopes = np.linalg.solve(sums[:, :-1, :-1] + np.eye(features.shape[1]), sums[:, :-1, -1:])
-    return np.einsum("ij,ij->i", features, slopes[group, :, 0])
+    own, shared = predicted - predicted.mean(axis=0), (latents - latents.mean(axis=0)) / np.sqrt(latents.shape[1])
+    rows, size = np.flatnonzero(~np.isnan(residuals).all(axis=1)), 1 + latents.shape[1]
+    is_known, z = ~np.isnan(residuals[rows]), shared[rows]
+    p, y = own[rows] * is_known, np.nan_to_num(residuals[rows])
+    gram = np.empty((len(missed), size, size))
+    gram[:, 1:, 1:] = np.tensordot(is_known.T, z[:, :, None] * z[:, None], 1)
+    gram[:, 0] = gram[:, :, 0] = np.column_stack([(p * p).sum(axis=0), p.T @ z])
+    cross, prior = np.column_stack([(p * y).sum(axis=0), y.T @ z])[..., None], _OWN_SLOPES * missed[:, None, None]
+    slopes = np.linalg.solve(prior * gram + np.eye(size), prior * cross)[..., 0]
+    return own * slopes[:, 0] + shared @ slopes[:, 1:].T
 
 
 def best_estimate(forecast: Forecast, blind: Contrast, observed: Contrast, residual: Contrast) -> Estimate:

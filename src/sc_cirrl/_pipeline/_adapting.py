@@ -10,7 +10,7 @@ from sc_cirrl._effects import Misses, Posterior, Shifts, own_slopes
 from sc_cirrl._pipeline._comparing import stored_labels
 from sc_cirrl._pipeline._effects import process_of
 from sc_cirrl._store import Artefacts, Result
-from sc_cirrl._utils._arrays import column_scale, group_means
+from sc_cirrl._utils._arrays import column_scale, group_means, members
 from sc_cirrl._utils._messages import listing
 
 #: A few labelled cells can tell the slopes on only the leading latents.
@@ -50,21 +50,16 @@ def far_variance(result: Result) -> tuple[Labels, np.ndarray]:
 
 
 def _add_own_slopes(
-    result: Result, predicted: np.ndarray, labelled: np.ndarray, group: np.ndarray, missed: np.ndarray
+    result: Result, predicted: np.ndarray, labelled: np.ndarray, codes: np.ndarray, missed: np.ndarray
 ) -> None:
     """Correct `predicted` within each label, along itself and the latents. `missed` is as in `own_slopes`."""
-
-    def centred(values: np.ndarray) -> np.ndarray:
-        return values - group_means(values, group, len(missed))[group]
-
-    latents = result.latents[:, :_N_LATENTS]
-    features = np.pad(centred(latents), ((0, 0), (1, 0)))
-    for r, head in enumerate(result.model.heads):
-        scale = column_scale(np.diag(head.moments[-1, 1]))
-        features[:, 0] = centred(predicted[:, r] - result.offset[:, r])
-        unit = np.append(scale[-1], scale[: latents.shape[1]] * np.sqrt(latents.shape[1]))
-        residuals = np.where(labelled, result.observed[:, r] - predicted[:, r], np.nan)
-        predicted[:, r] += own_slopes(features / unit, residuals, group, missed[:, r])
+    heads, latents = result.model.heads, result.latents[:, :_N_LATENTS]
+    sd = column_scale(np.array([np.diag(head.moments[-1, 1]) for head in heads]))
+    for rows, of_label in zip(members(codes, len(missed)), missed, strict=True):
+        if len(rows) > 1 and labelled[rows].any():
+            residuals = np.where(labelled[rows, None], result.observed[rows] - predicted[rows], np.nan)
+            levelled = (predicted[rows] - result.offset[rows]) / sd[:, -1]
+            predicted[rows] += own_slopes(levelled, latents[rows] / sd[0, : latents.shape[1]], residuals, of_label)
 
 
 def adapted(result: Result, labelled: np.ndarray) -> Result:
@@ -101,9 +96,7 @@ def adapted(result: Result, labelled: np.ndarray) -> Result:
         residuals = result.observed[rows] - predicted[rows]
         misses = Misses.of_cells(residuals, group[rows], forecast, result.added_variance[rows].mean(axis=0))
         posterior = Posterior.of(forecast, misses)
-        no_label = ((0, 1), (0, 0))
-        predicted += np.pad(posterior.correction + posterior.level, no_label)[group]
-        missed = np.pad(posterior.mean_square / effects.cell_variance, no_label)
-        _add_own_slopes(result, predicted, labelled, group, missed)
+        predicted += np.pad(posterior.correction + posterior.level, ((0, 1), (0, 0)))[group]
+        _add_own_slopes(result, predicted, labelled, labels.codes, posterior.mean_square / effects.cell_variance)
     observed = np.where(labelled[:, None], np.nan, result.observed)
     return replace(result, reading=replace(result.reading, is_adapted=True), predicted=predicted, observed=observed)
