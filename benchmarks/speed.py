@@ -89,9 +89,18 @@ def on_a_panel(n_responses: int = 50) -> pd.Series:
 
 
 def small_command(folder: Path) -> float:
-    """The best of three, as the first also compiles the source."""
+    """The best of two, as the first also compiles the source."""
     arguments = ["fit", folder / "a.h5ad", *OPTIONS, "--response", "fitness", "--n-folds", 0, "--out", folder / "out"]
-    return min(command(*arguments) for _ in range(3))
+    return min(command(*arguments) for _ in range(2))
+
+
+def beside_the_release(folder: Path) -> pd.DataFrame:
+    """The two take turns, and each keeps its best of three: a shared machine's speed drifts by a third in minutes."""
+    rounds = []
+    for name in ("now", RELEASED) * 3:
+        rounds.append(isolated(on_real_screens, released=name == RELEASED).rename(name))
+        rounds[-1]["command"] = isolated(small_command, folder, released=name == RELEASED)
+    return pd.DataFrame(rounds).groupby(level=0, sort=False).min().T
 
 
 def every_call(n_cells: int, n_genes: int, folder: Path) -> pd.Series:
@@ -132,8 +141,7 @@ def main() -> None:
         sizes = {SMALL: Path(small), LARGE: Path(large)}
         seconds = {"{:,} × {:,}".format(*size): every_call(*size, folder) for size, folder in sizes.items()}
         show("Seconds of every call, by cells × genes", pd.concat(seconds, axis=1), 2)
-        releases = pd.DataFrame({"now": isolated(on_real_screens), RELEASED: isolated(on_real_screens, released=True)})
-        releases.loc["command"] = [isolated(small_command, Path(small), released=old) for old in (False, True)]
+        releases = beside_the_release(Path(small))
     speedup = releases[RELEASED] / releases["now"]
     show("Seconds for one response, and for `sc-cirrl fit --n-folds 0`", releases.assign(speedup=speedup).T, 2)
     paper, default = table["speedup"].iloc[1:3]
