@@ -122,7 +122,7 @@ def test_the_decoder_and_the_gaussians_describe_the_cells():
     found, z = learn(x, depth=depth)
     decoder = found.decoder
     covariance = decoder.loadings @ decoder.loadings.T + np.diag(decoder.own_variance)
-    assert np.linalg.norm(covariance - np.cov(x.T)) < 0.12 * np.linalg.norm(np.cov(x.T))
+    assert np.linalg.norm(covariance - np.cov(x.T)) < 0.05 * np.linalg.norm(np.cov(x.T))
     np.testing.assert_allclose(decoder.mean, x.mean(0), atol=1e-4)
     np.testing.assert_allclose(found.programs * z.std(0), np.linalg.lstsq(z, x - x.mean(0))[0].T * z.std(0), atol=0.06)
     np.testing.assert_allclose(found.gaussians.mean[2], z[ENV == 2].mean(0), atol=1e-3)

@@ -14,23 +14,12 @@ def power(matrix, exponent):
     return vectors * values**exponent @ vectors.T
 
 
-def equation_4(objective, weights, batch):
+def equation_4(objective, basis, decoder, weights, batch):
     """The loss written plainly, with each draw of the decoder made in full."""
-    basis, metric, loadings, variance, scores, deviations, noise = map(
-        torch.tensor,
-        (
-            objective.basis,
-            objective.metric,
-            objective.decoder.loadings,
-            objective.decoder.variance,
-            batch.scores,
-            batch.deviations,
-            batch.noise,
-        ),
-    )
+    basis, metric, loadings, own = map(torch.tensor, (basis, objective.metric, decoder.loadings, decoder.own_variance))
+    scores, deviations, noise = map(torch.tensor, (batch.scores, batch.deviations, batch.noise))
     raw = torch.vstack([torch.eye(N_LATENT), weights["encoder"]])
-    encoder, loadings = raw @ power(raw.T @ raw, -0.5), loadings * weights["log_scale"].exp()
-    own = torch.maximum(variance - loadings.square().sum(1), 0.01 * variance)
+    encoder = raw @ power(raw.T @ raw, -0.5)
     covariance = basis.T @ (loadings @ loadings.T + torch.diag(own)) @ basis
     free = noise @ power(covariance, 0.5)
     slopes = torch.linalg.solve(encoder.T @ covariance @ encoder, encoder.T @ covariance)
@@ -46,12 +35,11 @@ def test_the_loss_and_its_gradient_are_torchs(seed):
     rng = np.random.default_rng(seed)
     normal = rng.standard_normal
     decoder = Decoder(np.zeros(N_GENES), normal((N_GENES, N_FACTORS)), rng.uniform(0.5, 2, N_GENES))
-    covariance = np.cov(normal((N_GENES, 100)))
-    objective = Objective.of(normal((N_GENES, N_PROGRAMS)), covariance, decoder, N_LATENT, 0.1)
+    basis, covariance = normal((N_GENES, N_PROGRAMS)), np.cov(normal((N_GENES, 100)))
+    objective = Objective.of(basis, covariance, decoder, N_LATENT, 0.1)
     batch = Batch(*normal((2, N_CELLS, N_PROGRAMS)), np.arange(N_CELLS) % N_GROUPS, normal((2, N_CELLS, N_PROGRAMS)))
     shapes = {
         "encoder": (N_PROGRAMS - N_LATENT, N_LATENT),
-        "log_scale": N_FACTORS,
         "log_sd": N_LATENT,
         "own_log_sd": (N_GROUPS, N_LATENT),
     }
@@ -59,7 +47,7 @@ def test_the_loss_and_its_gradient_are_torchs(seed):
     losses, gradient = objective(weights, batch)
 
     tensors = {name: torch.tensor(value, requires_grad=True) for name, value in weights.items()}
-    (loss := equation_4(objective, tensors, batch)).backward()
+    (loss := equation_4(objective, basis, decoder, tensors, batch)).backward()
     assert losses["loss"] == pytest.approx(loss.item())
     assert list(gradient) == list(weights)
     for name, tensor in tensors.items():

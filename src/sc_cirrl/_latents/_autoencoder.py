@@ -244,7 +244,7 @@ def fit_autoencoder(
 
     # Distances between cells should heed a latent by its importance, as they do a principal component by its variance.
     scale = np.sqrt(start.importance[:size])
-    weight, decoder = basis @ trained.encoder * scale, decoder.rescaled(trained.log_scale)
+    weight = basis @ trained.encoder * scale
     depth_weight = -trend.slope @ weight
     bias = -trend.mean @ weight - trend.depth.mean(0) @ depth_weight
     parts = weight[latent_genes], depth_weight, trend.limits, bias

@@ -70,15 +70,6 @@ class Decoder:
     def variance(self) -> np.ndarray:
         return (self.loadings**2).sum(1) + self.own_variance
 
-    @property
-    def least_own_variance(self) -> np.ndarray:
-        return _MIN_OWN_SHARE * self.variance
-
-    def rescaled(self, log_scale: np.ndarray) -> "Decoder":
-        """With stronger or weaker factors. The own variances make up for it, so each gene keeps its variance."""
-        loadings = self.loadings * np.exp(log_scale)
-        return Decoder(self.mean, loadings, np.maximum(self.variance - (loadings**2).sum(1), self.least_own_variance))
-
     def subset(self, genes: np.ndarray) -> "Decoder":
         """The Gaussian of some genes, given as positions or as a mask."""
         return Decoder(self.mean[genes], self.loadings[genes], self.own_variance[genes])

@@ -24,16 +24,18 @@ LATENT_SCALE = 15
 Weights = dict[str, np.ndarray]
 
 
-def _power(matrix: np.ndarray, power: float) -> tuple[np.ndarray, Callable[[np.ndarray], np.ndarray]]:
-    """A positive definite matrix to the power ±½, and the map from a gradient in that to one in the matrix."""
+def _power(matrix: np.ndarray, power: float) -> np.ndarray:
+    """A positive definite matrix to a power."""
     values, vectors = np.linalg.eigh(matrix)
-    roots = np.sqrt(np.maximum(values, 1e-12))
-    slopes = 1 / np.add.outer(roots, roots) / (1 if power > 0 else -np.outer(roots, roots))
+    return (vectors * np.maximum(values, 1e-12) ** power) @ vectors.T
 
-    def backward(gradient: np.ndarray) -> np.ndarray:
-        return vectors @ (vectors.T @ (gradient + gradient.T) @ vectors * slopes / 2) @ vectors.T
 
-    return (vectors * roots ** (2 * power)) @ vectors.T, backward
+def _through_whitening(matrix: np.ndarray, gradient: np.ndarray) -> np.ndarray:
+    """From a gradient in `_power(matrix, -0.5)` to one in the matrix."""
+    values, vectors = np.linalg.eigh(matrix)
+    roots = np.sqrt(values)
+    slopes = -1 / np.add.outer(roots, roots) / np.outer(roots, roots)
+    return vectors @ (vectors.T @ (gradient + gradient.T) @ vectors * slopes / 2) @ vectors.T
 
 
 def _energy(observed: np.ndarray, draws: np.ndarray) -> tuple[float, np.ndarray, np.ndarray]:
@@ -65,13 +67,14 @@ class Objective:
     Its weights are all 0 at the start, but for the Gaussians' common standard deviations:
 
     - `encoder`, (spare programs, latents): what each latent takes from the spare programs;
-    - `log_scale`, (factors,): how much stronger each of the decoder's factors is;
     - `log_sd`, (latents,), and `own_log_sd`, (Gaussians, latents), which add up.
+
+    The decoder's factors are no weights. Given the latents the loss hardly depends on them, so steps would only
+    spoil them as a description of the genes.
     """
 
-    #: (genes, programs): from genes to scores.
-    basis: np.ndarray
-    decoder: Decoder
+    #: Of the scores, under the decoder.
+    covariance: np.ndarray
     #: An error in the scores times this is as long as that in the genes, in units of a typical gene's deviation.
     metric: np.ndarray
     n_latent: int
@@ -79,46 +82,44 @@ class Objective:
 
     @classmethod
     def of(cls, basis: np.ndarray, covariance: np.ndarray, decoder: Decoder, size: int, alpha: float) -> "Objective":
+        """`basis` is (genes, programs), from genes to scores, and `covariance` is that of the cells' genes."""
         to_genes, typical = covariance @ basis, np.average(np.diag(covariance), weights=np.diag(covariance))
-        return cls(basis, decoder, _power(to_genes.T @ to_genes / typical, 0.5)[0], size, alpha)
+        shared = basis.T @ decoder.loadings
+        of_scores = shared @ shared.T + (basis.T * decoder.own_variance) @ basis
+        return cls(of_scores, _power(to_genes.T @ to_genes / typical, 0.5), size, alpha)
 
     def encoder(self, weights: Weights) -> tuple[np.ndarray, Callable[[np.ndarray], np.ndarray]]:
         """E, with orthonormal columns so that the latents stay white; and the map back for its gradient."""
         raw = np.vstack([np.eye(self.n_latent), weights["encoder"]])
-        whitening, backward = _power(raw.T @ raw, -0.5)
-        return raw @ whitening, lambda of_e: (of_e @ whitening + 2 * raw @ backward(raw.T @ of_e))[self.n_latent :]
+        whitening = _power(raw.T @ raw, -0.5)
 
-    def _dpa(self, encoder: np.ndarray, log_scale: np.ndarray, batch: Batch) -> tuple[float, np.ndarray, np.ndarray]:
-        """The energy score of the cells given their latents, and its gradients in E and in the decoder's weights."""
-        decoder = self.decoder.rescaled(log_scale)
-        shared = self.basis.T @ decoder.loadings
-        covariance = shared @ shared.T + (self.basis.T * decoder.own_variance) @ self.basis
-        root, root_backward = _power(covariance, 0.5)
+        def backward(of_encoder: np.ndarray) -> np.ndarray:
+            of_raw = of_encoder @ whitening + 2 * raw @ _through_whitening(raw.T @ raw, raw.T @ of_encoder)
+            return of_raw[self.n_latent :]
+
+        return raw @ whitening, backward
+
+    def _dpa(self, encoder: np.ndarray, batch: Batch) -> tuple[float, np.ndarray]:
+        """The energy score of the cells given their latents, and its gradient in E."""
+        covariance, root, as_cells = self.covariance, _power(self.covariance, 0.5), batch.scores.dtype
         precision = np.linalg.inv(encoder.T @ covariance @ encoder)
         slopes = precision @ encoder.T @ covariance
         # A cell and its draw have the same latents, so they differ only in what those leave.
         left = self.metric - encoder @ slopes @ self.metric
-        as_cells = batch.scores.dtype
         loss, of_cells, of_draws = _energy(
             batch.scores @ left.astype(as_cells), batch.noise @ (root @ left).astype(as_cells)
         )
 
-        of_product = (batch.noise.transpose(0, 2, 1) @ of_draws).sum(0)
-        of_projection = -(batch.scores.T @ of_cells + root @ of_product) @ self.metric
+        of_left = batch.scores.T @ of_cells + root @ (batch.noise.transpose(0, 2, 1) @ of_draws).sum(0)
+        of_projection = -of_left @ self.metric
         of_cross = precision @ encoder.T @ of_projection
         of_inner = -of_cross @ slopes.T
-        of_encoder = of_projection @ slopes.T + covariance @ (of_cross.T + encoder @ (of_inner + of_inner.T))
-        of_covariance = encoder @ (of_cross + of_inner @ encoder.T)
-        of_covariance = (of_covariance + of_covariance.T) / 2 + root_backward(of_product @ left.T)
-        pulled = self.basis @ of_covariance
-        of_own = (pulled * self.basis).sum(1) * (decoder.own_variance > self.decoder.least_own_variance)
-        of_loadings = 2 * (pulled @ shared - of_own[:, None] * decoder.loadings)
-        return loss, of_encoder, (decoder.loadings * of_loadings).sum(0)
+        return loss, of_projection @ slopes.T + covariance @ (of_cross.T + encoder @ (of_inner + of_inner.T))
 
     def __call__(self, weights: Weights, batch: Batch) -> tuple[dict[str, float], Weights]:
         """The losses, and the gradient of their weighted sum."""
         encoder, encoder_backward = self.encoder(weights)
-        dpa, of_encoder, of_log_scale = self._dpa(encoder, weights["log_scale"], batch)
+        dpa, of_encoder = self._dpa(encoder, batch)
 
         # A Gaussian's mean follows its cells' as the encoder moves, so only the deviations from it are scored.
         draws = np.exp(weights["log_sd"] + weights["own_log_sd"][batch.group]) * batch.noise[..., : self.n_latent]
@@ -127,7 +128,6 @@ class Objective:
         of_log_sd = group_sums((of_draws * draws).sum(0), batch.group, len(weights["own_log_sd"])) * weight
         return {"loss": dpa + self.alpha * prior, "dpa": dpa, "prior": prior}, {
             "encoder": encoder_backward(of_encoder + weight * batch.deviations.T @ of_deviations),
-            "log_scale": of_log_scale,
             "log_sd": of_log_sd.sum(0),
             "own_log_sd": of_log_sd,
         }
@@ -137,8 +137,6 @@ class Objective:
 class Refinement:
     #: (programs, latents): from scores to white latents.
     encoder: np.ndarray
-    #: For `Decoder.rescaled`.
-    log_scale: np.ndarray
     #: (environments, latents).
     sd: np.ndarray
     #: By step, the validation cells' losses under the best weights so far.
@@ -170,10 +168,9 @@ def train(
         some = scores[rows]
         return Batch(some, some - means[group[rows]], group[rows], noise[:, first_noise : first_noise + len(rows)])
 
-    validation, n_factors = batch(draw(validating, (_BATCH_SIZE,)), 0), objective.decoder.loadings.shape[1]
+    validation = batch(draw(validating, (_BATCH_SIZE,)), 0)
     start = {
         "encoder": np.zeros((n_programs - size, size)),
-        "log_scale": np.zeros(n_factors),
         "log_sd": np.log((scores[rows, :size] - means[group[rows], :size]).std((0, 1)) + 1e-6),
         "own_log_sd": np.zeros((n_groups, size)),
     }
@@ -201,4 +198,4 @@ def train(
     validate(_N_STEPS)
     kept = unflatten(best, start)
     sd = np.exp(kept["log_sd"] + kept["own_log_sd"][group_of_env])
-    return Refinement(objective.encoder(kept)[0], kept["log_scale"], sd, pd.DataFrame(records))
+    return Refinement(objective.encoder(kept)[0], sd, pd.DataFrame(records))
