@@ -13,7 +13,7 @@ def comparison(**errors):
 
 def test_a_large_lead_that_may_be_chance_is_said_to_be_both():
     said = get.verdict(comparison(cirrl=[1, 1, 1], control_mean=[3, 3.1, 3], ridge=[1.1, 1.1, 23]))
-    assert said.count("lower than every baseline's, though against ridge (8.4 times the error) that may be chance") == 2
+    assert said.count("lower than every baseline's. Its lead over ridge (8.4 times the error) varies too much") == 2
     assert "ot clearly worse" not in said
 
 

@@ -74,6 +74,14 @@ def test_the_gamma_plot_draws_the_mean_of_the_path(fitted):
     np.testing.assert_allclose(line.get_xydata(), mean.reset_index())
 
 
+@pytest.mark.parametrize("plot", [pl.gamma_path, pl.gene_paths])
+def test_a_gamma_is_marked_as_in_use_only_if_it_is(fitted, plot):
+    assert not get.responses(fitted)["uses_gamma"].any()
+    assert "γ = 1 (no γ is in use)" in texts(plot(fitted))
+    tl.set_gamma(pooled := fitted.copy(), 1)
+    assert "γ in use (1)" in texts(plot(pooled))
+
+
 @pytest.mark.filterwarnings("ignore::PendingDeprecationWarning", "ignore::DeprecationWarning")
 def test_scanpy_draws_the_latents(fitted):
     assert len(sc.pl.embedding(fitted, "cirrl", color="cirrl_pred", show=False).collections[0].get_offsets()) == 1500

@@ -108,7 +108,7 @@ class Preprocessor:
         lines = [f"{len(self.genes):,} predictors from {source}: {self.predictors}."]
         if self.response_genes is not None:
             same = str(self.response_genes) == str(self.predictors)
-            lines.append(f"Gene responses: {'likewise' if same else self.response_genes}.")
+            lines.append(f"Responses that are genes: {'read the same way' if same else self.response_genes}.")
         if n_counts := (self.kinds == "counts").sum():
             lines.append(f"Responses of raw counts ({n_counts:,}) are predicted as their log1p.")
         if self.batches is not None:

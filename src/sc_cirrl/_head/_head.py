@@ -79,6 +79,11 @@ class Head:
         errors = np.array([head.target_mse for head in heads])
         return heads[clearly_best(errors, _GAIN_OVER_SCORE if self.uses_score else NEGLIGIBLE_GAIN)]
 
+    @property
+    def is_score_alone(self) -> bool:
+        """Whether no γ is in use, although `gamma` is 1."""
+        return self.is_default and self.uses_score
+
     @cached_property
     def coef_by_fit(self) -> np.ndarray:
         """(fits, inputs), with NaN where a fold's loss has no minimum."""

@@ -24,7 +24,7 @@ def _row(head: Head, level: float) -> dict[str, float | bool]:
         "risk_bound": conformal_bound(ours, level),
         "worst_case_risk": worst_case if holds else np.nan,
         "uses_score": head.uses_score,
-        "uses_gamma": not (head.is_default and head.uses_score),
+        "uses_gamma": not head.is_score_alone,
     }
 
 

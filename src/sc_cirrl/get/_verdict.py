@@ -21,8 +21,8 @@ def _finding(subject: str, verdicts: pd.Series, errors: pd.Series) -> str:
     named = {verdict: ", ".join(str(names[name]) for name in own.index) for verdict, own in verdicts.groupby(verdicts)}
     finding = f"{subject}, cirrl's mean squared error is {errors[OURS]:.3g}"
     if named and named.keys() <= {"worse than cirrl", _UNSURE}:
-        doubt = f", though against {named[_UNSURE]} that may be chance" if _UNSURE in named else ""
-        return f"{finding}, lower than every baseline's{doubt}."
+        doubt = f" Its lead over {named.get(_UNSURE)} varies too much between perturbations to be sure of."
+        return f"{finding}, lower than every baseline's.{doubt * (_UNSURE in named)}"
     return " ".join([f"{finding}.", *(f"{words}: {named[kind]}." for kind, words in _WORDS.items() if kind in named)])
 
 

@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
+    from sc_cirrl._head import Head
+
 # Okabe and Ito's colours, which stay distinct for colour-blind readers.
 BLUE, ORANGE, GREEN, RED = "#0072B2", "#E69F00", "#009E73", "#D55E00"
 PURPLE, SKY, GOLD = "#CC79A7", "#56B4E9", "#8C6D1F"
@@ -116,9 +118,10 @@ class Canvas:
         ticks.set_major_formatter("{x:g}")
         ticks.set_minor_formatter("")
 
-    def gamma_axis(self, gammas: Any, current: float) -> None:
-        """Spread out the small γ, and mark the one in use."""
-        self.ax.axvline(current, color=GREY, linestyle=":", label=f"γ in use ({current:g})")
+    def gamma_axis(self, gammas: Any, head: Head) -> None:
+        """Spread out the small γ, and mark the one in use, if any is."""
+        label = "γ = 1 (no γ is in use)" if head.is_score_alone else f"γ in use ({head.gamma:g})"
+        self.ax.axvline(head.gamma, color=GREY, linestyle=":", label=label)
         self.ax.set_xscale("function", functions=(np.arcsinh, np.sinh))
         ticks = [gamma for gamma in (0, 0.5, 1, 2, 5, 10, 20, 50, 100) if min(gammas) <= gamma <= max(gammas)]
         self.ax.set_xticks(ticks, [f"{gamma:g}" for gamma in ticks])

@@ -128,7 +128,8 @@ def compare(
     """
     rows = one_response(table, response)
     mse = errors_by_method(rows, of_effects=effects).dropna(axis=1, how="all")
-    title = f"Error in {short(rows['response'].iloc[0])} on {len(mse):,} unseen perturbation{'s' * (len(mse) > 1)}"
+    response, which = short(rows["response"].iloc[0]), f"{len(mse):,} unseen perturbation{'s' * (len(mse) > 1)}"
+    title = f"Error in the effects on {response} of {which}" if effects else f"Error in {response} in cells of {which}"
     measure = ("squared error of the effect" if effects else "MSE") + ", less cirrl's" * paired
     has_gammas = (rows["gamma"].notna() & (rows["method"] == OURS)).any()
     if has_gammas and not effects and not (paired and mse.shape[1] <= 3):

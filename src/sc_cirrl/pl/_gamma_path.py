@@ -62,14 +62,14 @@ def gamma_path(
             )
         ax.plot(x, mse.median(), color=RED, label="median")
     ax.plot(x, mse.mean(), "o--", color=INK, markersize=3, label="mean")
-    if head.is_default and head.uses_score:
+    if head.is_score_alone:
         errors = (
             get.errors(adata, response=response, key=key)["mse"]
             if has_holdout
             else pd.Series(head.left_out_mse, model.trained)
         )
         ax.plot(1, errors[mse.index].mean(), "D", color=BLUE, label='mean with gamma="auto"')
-    canvas.gamma_axis(x, head.gamma)
+    canvas.gamma_axis(x, head)
     canvas.error_axis(mse.to_numpy().ravel())
     canvas.own_legend()
     limit = head.max_gamma

@@ -93,7 +93,7 @@ def gene_paths(
     top = paths.iloc[np.argsort(-paths.abs().max(axis=1).to_numpy(), kind="stable")[:n_genes]]
     canvas = Canvas.open(ax, show, return_fig, (7, 4))
     lines = [canvas.ax.plot(gammas, path, color=PALETTE[i % len(PALETTE)])[0] for i, path in enumerate(top.to_numpy())]
-    canvas.gamma_axis(gammas, model.heads[position].gamma)
+    canvas.gamma_axis(gammas, model.heads[position])
     canvas.legend([*lines, canvas.ax.lines[-1]], [*short_labels(top.index), str(canvas.ax.lines[-1].get_label())])
     canvas.ax.axhline(0, color=GREY, linewidth=0.6)
     return canvas.close(
