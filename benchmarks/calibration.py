@@ -2,8 +2,8 @@
 
     python benchmarks/calibration.py [screen ...]
 
-Up to half of a screen's controls are dealt at random into groups of 1 to 300 cells. In half of the fits their counts
-are also thinned to half the depth. Responses are drawn at random. `measured` and `predicted` are `tl.effects` with and
+Up to half of a screen's controls are dealt at random into groups of 1 to 300 cells. In further fits their counts
+are thinned to a half or a quarter. Responses are drawn at random. `measured` and `predicted` are `tl.effects` with and
 without the responses, `unexplained` is `tl.rank_perturbations`, and `map` is `get.perturbations`.
 """
 
@@ -83,7 +83,7 @@ def tests_of(case: Case) -> pd.DataFrame:
         {
             "screen": case.screen,
             "table": rows["table"],
-            "depth": "full" if case.depth == 1 else "half",
+            "depth": case.depth,
             "cells": rows["perturbation"].astype(str).str.extract(r"posing(\d+)", expand=False).astype(int),
             "p < 0.05": (rows["pvalue"] < 0.05).where(rows["pvalue"].notna()).astype(float),
             "hits": (rows["padj"] < 0.05).astype(float),
@@ -95,7 +95,7 @@ if __name__ == "__main__":
     cases = [
         Case(name, sizes, depth, seed)
         for name, sizes, depth, seed in product(
-            sys.argv[1:] or SCREENS, (SIZES[:4], SIZES[4:5], SIZES[5:]), (1, 0.5), range(N_DRAWS)
+            sys.argv[1:] or SCREENS, (SIZES[:4], SIZES[4:5], SIZES[5:]), (1, 0.5, 0.25), range(N_DRAWS)
         )
         if depth == 1 or name not in WITHOUT_COUNTS
     ]
