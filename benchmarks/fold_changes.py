@@ -19,7 +19,6 @@ import numpy as np
 import pandas as pd
 from _common import DATA, SCREENS, in_parallel, isolated, judge, peak_gb, show, timed
 from scipy import sparse, stats
-from scipy.special import ndtr
 
 import sc_cirrl
 
@@ -135,7 +134,10 @@ def scored(cells: ad.AnnData, true_rate: np.ndarray, true_variance: np.ndarray, 
     ranks, is_posing = wilcoxon(cells)[:, is_gene], labels.str.startswith("posing")
     tests = {
         "sc_cirrl": (result.layers["padj"][:, is_gene], value),
-        "Wilcoxon": (stats.false_discovery_control(2 * ndtr(-np.abs(ranks)), axis=None).reshape(z.shape), ranks),
+        "Wilcoxon": (
+            stats.false_discovery_control(2 * stats.norm.sf(np.abs(ranks)), axis=None).reshape(z.shape),
+            ranks,
+        ),
     }
     for name, (padj, direction) in tests.items():
         is_hit, is_right = (padj < 0.05) & is_scored, direction * truth > 0
