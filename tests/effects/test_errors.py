@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from scipy import optimize, stats
@@ -59,5 +61,14 @@ def test_own_slopes_are_a_ridge_regression_on_each_responses_known_cells():
     for r, n_known in enumerate((10, 25)):
         x = np.column_stack([predicted[:, r], latents / 2])
         x -= x.mean(axis=0)
-        ridge = Ridge(3 / missed[r], fit_intercept=False).fit(x[:n_known], residuals[:n_known, r])
+        ridge = Ridge(3 * (1 + missed[r]) / missed[r], fit_intercept=False).fit(x[:n_known], residuals[:n_known, r])
         np.testing.assert_allclose(added[:, r], ridge.predict(x), atol=1e-10)
+
+
+def test_far_from_training_a_few_noisy_cells_hardly_move_a_forecast_unless_they_contradict_it():
+    forecast = replace(forecast_of(np.full((20, 1), 0.01)), far_variance=np.full((20, 1), 1.5))
+    noise, value = np.full((20, 1), 0.2), np.zeros((20, 1))
+    value[:2, 0] = 2 * np.sqrt(0.2), -6 * np.sqrt(0.2)
+    by_chance, contradicting = Posterior.of(forecast, Misses(value, noise, np.zeros(1))).trust[:2, 0]
+    assert by_chance < 0.15
+    assert contradicting > 0.85

@@ -11,7 +11,7 @@ from scipy.special import ndtr, ndtri, softmax
 _OF_EXPECTED, _OF_A_CELL, _CHANCES = np.array(
     [[1 / 6, 1 / 2, 2, 1, 1], [0, 0, 0, 1 / 4, 9], [0.4, 0.4, 0.17, 0.025, 0.005]]
 )[..., None, None]
-IS_ORDINARY = _OF_A_CELL == 0
+IS_ORDINARY, IS_LARGE = _OF_A_CELL == 0, _OF_EXPECTED >= 1
 #: The logs of the scales that are tried, and their standard deviations among responses and among screens.
 _LOG_SCALES, _AMONG_RESPONSES, _AMONG_SCREENS = np.arange(-6.0, 7), 1.5, 2.0
 _ENOUGH_PERTURBATIONS = 300
@@ -109,9 +109,8 @@ class Forecast:
     gain: float = 1.0
 
     def errors(self, is_far: np.ndarray | bool = False) -> Errors:
-        """Where `is_far`, the larger kinds of error have the far variance too."""
-        far = (_OF_EXPECTED >= 1) * (is_far * self.far_variance)
-        return Errors.of(self.expected, self.cell_variance).plus(self.knockdown_variance + far)
+        """`is_far` marks the (kinds, perturbations, responses) of error that have the far variance too."""
+        return Errors.of(self.expected, self.cell_variance).plus(self.knockdown_variance + is_far * self.far_variance)
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from sc_cirrl._comparison import Contrast
-from sc_cirrl._effects._errors import IS_ORDINARY, UNKNOWN, Errors, Estimate, Forecast, fitted_scale
+from sc_cirrl._effects._errors import IS_LARGE, IS_ORDINARY, UNKNOWN, Errors, Estimate, Forecast, fitted_scale
 from sc_cirrl._effects._process import STRETCH_SD
 from sc_cirrl._utils._arrays import group_sums
 
@@ -87,7 +87,9 @@ class Posterior:
     def of(cls, forecast: Forecast, misses: Misses, measured_share: np.ndarray | float = 0.0) -> "Posterior":
         """The `measured_share` of a perturbation's cells count as they are, and the others get their posterior mean."""
         is_measured, unit = np.isfinite(misses.noise), forecast.cell_variance
-        level, stretch, shared_variance = _shared(misses, forecast.value, forecast.errors(is_far=is_measured))
+        # Far from training, an error as large as the interval allows for is as rare as a direct effect.
+        is_far = is_measured & ~IS_ORDINARY
+        level, stretch, shared_variance = _shared(misses, forecast.value, forecast.errors(is_far))
         left = np.where(is_measured, misses.value - level - stretch, 0)
         noise = np.where(is_measured, misses.noise + shared_variance, np.inf)
         apart = (noise + forecast.knockdown_variance + forecast.far_variance) / unit
@@ -95,7 +97,7 @@ class Posterior:
         scale = fitted_scale(left / np.sqrt(unit), forecast.expected / unit, apart)
         forecast = replace(forecast, expected=forecast.expected * np.maximum(is_measured * scale, 1))
 
-        prior, noise = forecast.errors(is_far=is_measured), np.where(is_measured, noise, 1)
+        prior, noise = forecast.errors(is_far), np.where(is_measured, noise, 1)
         noisy = prior.plus(noise)
         noisy = replace(noisy, chances=np.where(is_measured, noisy.given(left).chances, prior.chances))
         trust = is_measured * (1 - (1 - measured_share) * noise / noisy.variances)
@@ -123,7 +125,9 @@ def own_slopes(predicted: np.ndarray, latents: np.ndarray, residuals: np.ndarray
     gram = np.empty((len(missed), size, size))
     gram[:, 1:, 1:] = np.tensordot(is_known.T, z[:, :, None] * z[:, None], 1)
     gram[:, 0] = gram[:, :, 0] = np.column_stack([(p * p).sum(axis=0), p.T @ z])
-    cross, prior = np.column_stack([(p * y).sum(axis=0), y.T @ z])[..., None], _OWN_SLOPES * missed[:, None, None]
+    cross = np.column_stack([(p * y).sum(axis=0), y.T @ z])[..., None]
+    # A miss also adds to the cells' scatter about any slopes, so even a vast one leaves them shrunk.
+    prior = (_OWN_SLOPES * missed / (1 + missed))[:, None, None]
     slopes = np.linalg.solve(prior * gram + np.eye(size), prior * cross)[..., 0]
     return own * slopes[:, 0] + shared @ slopes[:, 1:].T
 
@@ -158,4 +162,4 @@ def unexplained(forecast: Forecast, blind: Contrast, residual: Contrast) -> Esti
     scale = fitted_scale(value / np.sqrt(unit), forecast.expected / unit, apart, stretch / unit, _DIRECT_ODDS)
     forecast = replace(forecast, expected=forecast.expected * scale + stretch, knockdown_variance=np.zeros(1))
     sampling = np.where(residual.n_cells > 0, residual.variance, 1) + unit / UNKNOWN
-    return Estimate(value, forecast.errors(is_far=True).weighted(IS_ORDINARY).plus(sampling), sampling, np.zeros(1))
+    return Estimate(value, forecast.errors(is_far=IS_LARGE).weighted(IS_ORDINARY).plus(sampling), sampling, np.zeros(1))
