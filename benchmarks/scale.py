@@ -19,7 +19,7 @@ from sc_cirrl import get, pl, sim, tl
 
 #: Cells, genes and perturbations.
 SMALL, LARGE, MANY_PERTURBATIONS = (100_000, 5000, 200), (1_000_000, 5000, 2000), (200_000, 1000, 10_000)
-N_PROTEINS = 200
+N_PROTEINS, N_TURNS = 200, 5
 HOLDOUT = [f"gene{i}" for i in range(0, 200, 2)]
 FIT: dict[str, Any] = {"env_key": "target", "holdout": HOLDOUT}
 
@@ -46,6 +46,14 @@ def fit(path: Path, response: str = "fitness", goes_on: bool = False) -> tuple[d
     row = {"read pass (s)": timed(read_pass, adata), "fit (s)": timed(tl.fit, adata, **FIT, response=response)}
     row |= {"peak (GB)": peak_gb(), "held-out MSE": held_out_mse(adata) if response == "fitness" else np.nan}
     return row, after_a_fit(adata, new) if goes_on else None
+
+
+def beside_the_release(path: Path) -> tuple[pd.Series, pd.Series]:
+    """Our median figures and the previous release's. They take turns, as a shared machine's speed drifts."""
+    turns = [[isolated(fit, path, released=is_old)[0] for is_old in (False, True)] for _ in range(N_TURNS)]
+    ours, theirs = map(pd.DataFrame, zip(*turns, strict=True))
+    print("Times as fast, in each turn:", (theirs["fit (s)"] / ours["fit (s)"]).round(2).tolist())
+    return ours.median(), theirs.median()
 
 
 def many_perturbations(path: Path) -> pd.Series:
@@ -78,11 +86,11 @@ def main() -> None:
     paths = {size: Path(sys.argv[1], "screen_{}_{}_{}.h5ad".format(*size)) for size in sizes}
     for size, path in paths.items():
         isolated(simulate, path, size)
-    small, released = isolated(fit, paths[SMALL])[0], isolated(fit, paths[LARGE], released=True)[0]
-    large, after_large = isolated(fit, paths[LARGE], "fitness", True)
+    small, after_large = isolated(fit, paths[SMALL])[0], isolated(fit, paths[LARGE], "fitness", True)[1]
+    large, released = beside_the_release(paths[LARGE])
     panel, after_panel = isolated(fit, paths[SMALL], "protein", True)
     panel_name = f"{SMALL}, {N_PROTEINS} responses"
-    table = {str(SMALL): small, panel_name: panel, str(LARGE): large, f"{LARGE}, {RELEASED}": released}
+    table = {str(SMALL): small, panel_name: panel, str(LARGE): dict(large), f"{LARGE}, {RELEASED}": dict(released)}
     for name in ("ridge", "LightGBM") if "--peers" in sys.argv else ():
         table[f"{SMALL}, {name} in memory"] = isolated(peer, paths[SMALL], name)
     show("A default fit of a backed file, by (cells, genes, perturbations)", pd.DataFrame(table).T)
