@@ -48,7 +48,8 @@ def test_blas_is_restored_when_the_first_thread_in_is_not_the_last_out(two_blas_
 
 
 @pytest.mark.filterwarnings("ignore::ResourceWarning", "ignore::pytest.PytestUnraisableExceptionWarning")
-def test_blas_has_one_thread_in_each_task_and_is_restored_after_them(two_blas_threads):
+def test_blas_has_one_thread_in_each_task_and_is_restored_after_them(two_blas_threads, monkeypatch):
+    monkeypatch.setattr("sc_cirrl._utils._cluster.n_threads", lambda: 3)
     assert list(run_on_threads(blas_threads, [()] * 6)) == [{1}] * 6
     settings = {"n_workers": 1, "threads_per_worker": 3, "dashboard_address": "127.0.0.1:0", "host": "127.0.0.1"}
     with LocalCluster(processes=False, protocol="tcp", **settings) as cluster, Client(cluster) as client:
