@@ -37,7 +37,9 @@ def environment_sums(
         for i, rows in enumerate(groups):
             pair = np.stack([score[rows, some].T, y[rows, some].T], axis=1, dtype=float)
             pair, own = np.where(is_known[:, None, rows], pair, 0), design(rows)
-            of_all[i], last_rows[:, i] = own.T @ own, np.concatenate([pair @ own, pair @ pair.mT], axis=2)
+            last_rows[:, i] = np.concatenate([pair @ own, pair @ pair.mT], axis=2)
+            if start == 0:  # all responses share these
+                of_all[i] = own.T @ own
         for known, last in zip(is_known, last_rows, strict=True):
             # The latents' own products are summed over the known cells or the missing ones, whichever are fewer.
             is_mostly_known = 2 * known.sum() > len(known)

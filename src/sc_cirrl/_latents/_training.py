@@ -6,6 +6,7 @@ decoder's Gaussian the scores have a covariance S. A draw of them given z is uâ€
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import count
 
 import numpy as np
@@ -88,6 +89,10 @@ class Objective:
         of_scores = shared @ shared.T + (basis.T * decoder.own_variance) @ basis
         return cls(of_scores, _power(to_genes.T @ to_genes / typical, 0.5), size, alpha)
 
+    @cached_property
+    def _root(self) -> np.ndarray:
+        return _power(self.covariance, 0.5)
+
     def encoder(self, weights: Weights) -> tuple[np.ndarray, Callable[[np.ndarray], np.ndarray]]:
         """E, with orthonormal columns so that the latents stay white; and the map back for its gradient."""
         raw = np.vstack([np.eye(self.n_latent), weights["encoder"]])
@@ -101,7 +106,7 @@ class Objective:
 
     def _dpa(self, encoder: np.ndarray, batch: Batch) -> tuple[float, np.ndarray]:
         """The energy score of the cells given their latents, and its gradient in E."""
-        covariance, root, as_cells = self.covariance, _power(self.covariance, 0.5), batch.scores.dtype
+        covariance, root, as_cells = self.covariance, self._root, batch.scores.dtype
         precision = np.linalg.inv(encoder.T @ covariance @ encoder)
         slopes = precision @ encoder.T @ covariance
         # A cell and its draw have the same latents, so they differ only in what those leave.

@@ -21,8 +21,10 @@ def _finding(subject: str, verdicts: pd.Series, errors: pd.Series) -> str:
     named = {verdict: ", ".join(str(names[name]) for name in own.index) for verdict, own in verdicts.groupby(verdicts)}
     finding = f"{subject}, cirrl's mean squared error is {errors[OURS]:.3g}"
     if named and named.keys() <= {"worse than cirrl", _UNSURE}:
-        doubt = f" Its lead over {named.get(_UNSURE)} varies too much between perturbations to be sure of."
-        return f"{finding}, lower than every baseline's.{doubt * (_UNSURE in named)}"
+        finding += ", lower than every baseline's."
+        if _UNSURE in named:
+            finding += f" Its lead over {named[_UNSURE]} varies too much between perturbations to be sure of."
+        return finding
     return " ".join([f"{finding}.", *(f"{words}: {named[kind]}." for kind, words in _WORDS.items() if kind in named)])
 
 
